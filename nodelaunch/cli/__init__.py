@@ -1,0 +1,1 @@
+"""Flags in, a typed spec out: one file a command."""

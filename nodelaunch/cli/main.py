@@ -1,0 +1,56 @@
+"""The entry point. A command's code is imported only once it has been chosen."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+
+def main() -> None:
+    # Nothing is running yet, so a signal can simply end us: with no traceback, and even as pid 1.
+    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, lambda signum, _: os._exit(128 + signum))
+    _open_closed_stdio()
+    try:
+        status = _run(sys.argv[1:])
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+    except BrokenPipeError:
+        status = 128 + signal.SIGPIPE
+    os._exit(status)  # tearing down the interpreter would only add milliseconds
+
+
+def _open_closed_stdio() -> None:
+    """Otherwise the first pipe that we open would be taken for one of them."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def _run(argv: list[str]) -> int:
+    from nodelaunch import __version__
+    from nodelaunch.cli import agent as command
+    from nodelaunch.cli.parsing import HelpWanted
+    from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+    from nodelaunch.host.machine import inherited_environment
+
+    if argv[:1] == ["--version"]:
+        print(f"nodelaunch {__version__}")
+        return 0
+    try:
+        return command.main(argv, inherited_environment())
+    except HelpWanted as wanted:
+        from nodelaunch.cli.help import render_help
+
+        print(render_help(command.HELP, wanted.options))
+        return 0
+    except LaunchError as error:
+        print(f"nodelaunch: {error}", file=sys.stderr)
+        return error.status
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # out of descriptors, processes or memory
+        print(f"nodelaunch: {error}", file=sys.stderr)
+        return LAUNCH_FAILED

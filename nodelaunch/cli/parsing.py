@@ -1,0 +1,87 @@
+"""Turns a command line into `Options`. Nothing after the script's name is looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.plan.options import Option, Options
+
+T = TypeVar("T", bound=Options)
+
+
+class HelpWanted(Exception):
+    def __init__(self, options: type[Options]) -> None:
+        self.options = options
+
+
+def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
+    declared = kind.declared()
+    spellings = {f"--{name}": option for name, option in declared.items()}
+    spellings.update({alias: option for option in declared.values() for alias in option.aliases})
+    given: dict[str, list[str]] = {}
+    words = list(argv)
+    while words and words[0].startswith("-") and words[0] != "-":
+        word = words.pop(0)
+        if word == "--":
+            break
+        if word in ("-h", "--help"):
+            raise HelpWanted(kind)
+        flag, value = _split(word)
+        option = _find(flag, spellings)
+        text = _take_value(option, flag, words) if value is None else value
+        given.setdefault(option.name, []).append(text)
+
+    for name, option in declared.items():
+        variable = next((v for v in option.variables if environ.get(v)), None)
+        if variable and name not in given:
+            option.read(environ[variable], source=variable)
+            given[name] = [environ[variable]]
+    return kind(given, words)
+
+
+def _split(word: str) -> tuple[str, str | None]:
+    if not word.startswith("--"):
+        return word[:2], word[2:].removeprefix("=") or None
+    flag, equals, value = word.partition("=")
+    return flag, value if equals else None
+
+
+def _find(flag: str, spellings: Mapping[str, Option[Any]]) -> Option[Any]:
+    wanted = flag[:2] + flag[2:].replace("-", "_")
+    if wanted in spellings:
+        return spellings[wanted]
+    # The other launchers take any unambiguous start of a flag, and people write --nproc.
+    starts = {spellings[known].name for known in spellings if known.startswith(wanted)}
+    if len(starts) == 1 and flag.startswith("--"):
+        return spellings[f"--{starts.pop()}"]
+    import difflib
+
+    close = [f"--{name}" for name in sorted(starts)] or difflib.get_close_matches(
+        wanted, list(spellings), n=1, cutoff=0.7
+    )
+    hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
+    raise LaunchError(f"unknown flag {quoted(flag)}; {hint} The script's own flags go after it")
+
+
+def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:
+    if option.bare is not None:
+        takes_next = option.metavar and words and _accepts(option, words[0])
+        return words.pop(0) if takes_next else option.bare
+    if not words:
+        raise LaunchError(f"{flag} needs a value: {flag} {option.metavar}")
+    if words[0].startswith("--") and " " not in words[0]:
+        raise LaunchError(
+            f"{flag} needs a value, but {quoted(words[0])} follows; "
+            f"if that is the value, write {flag}={words[0]}"
+        )
+    return words.pop(0)
+
+
+def _accepts(option: Option[Any], text: str) -> bool:
+    try:
+        option.parse(text)
+    except ValueError:
+        return False
+    return True

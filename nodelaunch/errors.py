@@ -1,0 +1,23 @@
+"""Exit statuses of the launcher's own, and the error that carries one."""
+
+USAGE = 2
+HANG = 124
+LAUNCH_FAILED = 125
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+
+class LaunchError(Exception):
+    """A problem that the user can fix. The message names the cause and the fix."""
+
+    def __init__(self, message: str, status: int = USAGE) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """Show user input in a message: in quotes, printable and short."""
+    text = str(value)
+    if len(text) > limit:
+        text = text[:limit] + "..."
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'

@@ -1,0 +1,92 @@
+"""Processes, as /proc shows them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from nodelaunch.host.sysfs import list_folder, read_fields
+
+
+class Process(NamedTuple):
+    """A pid and its start time name one process for as long as the machine is up."""
+
+    pid: int
+    started: int
+    parent: int = 0
+    group: int = 0
+    state: str = ""
+    name: str = ""
+
+    @property
+    def identity(self) -> tuple[int, int]:
+        return self.pid, self.started
+
+
+def read_process(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            head, _, rest = file.read().rpartition(b")")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    fields = rest.split()
+    if len(fields) < 20:
+        return None
+    name = head.partition(b"(")[2].decode(errors="replace")
+    return Process(pid, int(fields[19]), int(fields[1]), int(fields[2]), fields[0].decode(), name)
+
+
+def is_alive(process: Process) -> bool:
+    now = read_process(process.pid)
+    return now is not None and now.started == process.started and now.state not in "ZX"
+
+
+def all_processes() -> list[Process]:
+    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+    return [process for process in map(read_process, pids) if process]
+
+
+def catches(pid: int, signum: int) -> bool:
+    """Whether the process has a handler for the signal."""
+    caught = read_fields(f"/proc/{pid}/status").get("SigCgt", "0")
+    return bool(int(caught, 16) >> (signum - 1) & 1)
+
+
+def child_pids(pid: int) -> list[int]:
+    return list(_child_finder()(pid))
+
+
+def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
+    """Everything below `pid`, parents first, without the subtrees of `spare`."""
+    children_of = _child_finder()
+    found: list[Process] = []
+    parents = [pid]
+    for parent in parents:
+        for child in children_of(parent):
+            process = None if child in spare else read_process(child)
+            # The parent is checked again, as the pid may have been reused since it was listed.
+            if process and process.parent in (parent, pid):
+                found.append(process)
+                parents.append(child)
+    return found
+
+
+def _child_finder() -> Callable[[int], Iterable[int]]:
+    if os.path.exists("/proc/thread-self/children"):
+        return _listed_children
+    by_parent: dict[int, list[int]] = {}  # kernels without CONFIG_PROC_CHILDREN
+    for process in all_processes():
+        by_parent.setdefault(process.parent, []).append(process.pid)
+    return lambda pid: by_parent.get(pid, ())
+
+
+def _listed_children(pid: int) -> list[int]:
+    children: list[int] = []
+    for thread in list_folder(f"/proc/{pid}/task"):
+        try:
+            with open(f"/proc/{pid}/task/{thread}/children", "rb") as file:
+                children.extend(map(int, file.read().split()))
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            continue
+    return children

@@ -1,0 +1,39 @@
+"""Finding the programs and scripts that a job will run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError, quoted
+
+
+def which(name: str, environ: Mapping[str, str]) -> str | None:
+    """As shutil.which, whose import costs as much as starting a rank."""
+    folders = [""] if "/" in name else os.get_exec_path(environ)
+    paths = (os.path.join(folder, name) for folder in folders)
+    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def check_program(name: str, environ: Mapping[str, str]) -> None:
+    if which(name, environ):
+        return
+    shown = quoted(name, 300)
+    if "/" not in name:
+        fix = f"write ./{name} for the file here" if os.path.isfile(name) else "check its name"
+        raise LaunchError(f"there is no program {shown} on PATH; {fix}", NOT_FOUND)
+    if os.path.exists(name):
+        raise LaunchError(f"{shown} is not an executable file; try chmod +x", NOT_EXECUTABLE)
+    raise LaunchError(f"the program {shown} does not exist; check its path", NOT_FOUND)
+
+
+def check_script(path: str, environ: Mapping[str, str]) -> None:
+    shown = quoted(path, 300)
+    if not os.path.exists(path):
+        fix = "check its path, or add --module for a module"
+        if path and which(path, environ):
+            fix = "add --no_python to run the program of that name"
+        where = "" if os.path.isabs(path) else f" in {os.getcwd()}"
+        raise LaunchError(f"the script {shown} does not exist{where}; {fix}")
+    if not os.access(path, os.R_OK):
+        raise LaunchError(f"the script {shown} cannot be read; check its permissions")

@@ -1,0 +1,1 @@
+"""The supervisor: runs a plan on this node and leaves nothing behind."""

@@ -1,0 +1,93 @@
+"""The front: the process that the user holds. It relays signals and returns the status.
+
+The supervisor is its child, in a session of its own. Whichever of the two is killed, the other
+one cleans up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Collection
+from typing import NoReturn
+
+from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.host.processes import child_pids
+from nodelaunch.node.console import Console
+from nodelaunch.node.kernel import become_subreaper
+from nodelaunch.node.loop import Loop
+from nodelaunch.node.tree import Tree
+from nodelaunch.report.outcome import signal_name
+from nodelaunch.report.text import describe_survivors
+
+
+def run_guarded(supervise: Callable[[int], int], signals: Collection[int]) -> int:
+    """Run `supervise(line)` in the supervisor. Each byte on `line` is one of `signals` that the
+    user sent, and its end means that the front has died.
+    """
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children would leave no status
+    become_subreaper()
+    bystanders = child_pids(os.getpid())  # from a shell that ran: tee & exec nodelaunch
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    watched = {*signals, signal.SIGCHLD}
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)  # until each side has its handlers
+    pid = os.fork()
+    if pid == 0:
+        os.close(writer)
+        _become_supervisor(lambda: supervise(reader))
+    os.close(reader)
+
+    loop = Loop()
+    tree = Tree(loop)
+    tree.spared.update(bystanders)
+    ended: list[int] = []
+    tree.adopt(pid, lambda code, _: ended.append(code))
+
+    def relay(signum: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(writer, bytes([signum]))
+
+    def on_signal(signum: int) -> None:
+        if signum == signal.SIGCHLD:
+            tree.reap()
+            return
+        relay(signum)
+        if signum == signal.SIGTSTP:
+            _suspend()
+            relay(signal.SIGCONT)  # also where the kernel declined to stop us
+
+    loop.on_signals(watched, on_signal)
+    loop.run_until(lambda: ended)
+    return ended[0] if ended[0] >= 0 else _clean_up_after(-ended[0], pid, loop, tree)
+
+
+def _become_supervisor(supervise: Callable[[], int]) -> NoReturn:
+    try:
+        os.setsid()
+        os._exit(supervise())
+    except BaseException:
+        import traceback
+
+        traceback.print_exc()
+    finally:
+        os._exit(LAUNCH_FAILED)
+
+
+def _suspend() -> None:
+    """Stop as Ctrl-Z would have stopped us, so that the shell sees it."""
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
+
+
+def _clean_up_after(signum: int, pid: int, loop: Loop, tree: Tree) -> int:
+    survivors = tree.kill()
+    console = Console(loop)
+    console.error(
+        f"the supervisor (pid {pid}) was killed by {signal_name(signum)}, and the job with it"
+    )
+    if survivors:
+        console.error(describe_survivors(survivors))
+    console.flush(patience=1)
+    return 128 + signum

@@ -1,0 +1,55 @@
+"""The system calls that supervision rests on, among them the only one that sends signals."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+
+from nodelaunch.host.processes import Process, read_process
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
+_libc_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc_prctl(option, value, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), f"prctl: {os.strerror(ctypes.get_errno())}")
+
+
+def become_subreaper() -> None:
+    """Orphans below this process become its children, however they detach."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the request was made
+        os._exit(128 + signal.SIGKILL)
+
+
+def send_signal(process: Process, signum: int) -> bool:
+    """Signal this very process, never one that has since taken its pid."""
+    if process.pid <= 1:
+        raise ValueError(f"refusing to signal pid {process.pid}")
+    pidfd = None
+    with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
+        pidfd = os.pidfd_open(process.pid)
+    try:
+        # Checked after opening: the descriptor then stands for the process that was checked.
+        now = read_process(process.pid)
+        if now is None or now.started != process.started:
+            return False
+        if pidfd is None:
+            os.kill(process.pid, signum)
+        else:
+            signal.pidfd_send_signal(pidfd, signum)
+    except (ProcessLookupError, PermissionError):
+        return False
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True

@@ -1,0 +1,78 @@
+"""What the user wants of the supervisor, as told by signals."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable, Collection
+
+from nodelaunch.node.loop import Loop
+from nodelaunch.node.tree import Tree
+from nodelaunch.report.outcome import Cause, signal_name
+
+FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
+STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def signals_to_handle() -> set[int]:
+    """A signal that was ignored when we started, as under nohup, stays ignored."""
+    wanted = {*STOPPING, *FORWARDED, signal.SIGTSTP}
+    return {s for s in wanted if signal.getsignal(s) != signal.SIG_IGN} | {signal.SIGCONT}
+
+
+class Orders:
+    def __init__(self, loop: Loop, tree: Tree, line: int, signals: Collection[int]) -> None:
+        self.stop: Cause | None = None  # why the whole job must end; set once
+        self.stop_signal: int = signal.SIGTERM
+        self.hurry = False  # a second Ctrl-C: skip the grace
+        self.suspended = False
+        self.forward: Callable[[int], object] = lambda signum: None
+        self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
+        self._interrupts = 0
+        loop.watch(line, self._read_line)
+        loop.on_signals({*signals, signal.SIGCHLD}, self._on_own_signal)
+
+    def end_job(self, cause: Cause, signum: int = signal.SIGTERM) -> None:
+        if not self.stop:
+            self.stop, self.stop_signal = cause, signum
+
+    def reader_gone(self) -> None:
+        if signal.SIGHUP in self._signals:
+            why = "stopped, because the reader of its output has gone"
+            self.end_job(Cause.now("signal", 128 + signal.SIGHUP, why))
+
+    def obey(self, signum: int) -> None:
+        """Act on a signal that the user sent to the launcher."""
+        if signum in FORWARDED:
+            self.forward(signum)
+        elif signum == signal.SIGTSTP:
+            self.suspended = True
+            self._tree.signal_all(signal.SIGSTOP)
+        elif signum == signal.SIGCONT:
+            if self.suspended:
+                self.suspended = False
+                self._tree.signal_all(signal.SIGCONT)
+        else:
+            self._interrupts += signum == signal.SIGINT
+            self.hurry = self._interrupts > 1
+            self._stop_for(signum)
+
+    def _stop_for(self, signum: int) -> None:
+        self.end_job(Cause.now("signal", 128 + signum, f"stopped by {signal_name(signum)}"), signum)
+
+    def _read_line(self) -> None:
+        relayed = os.read(self._line, 4096)
+        for signum in relayed:
+            self.obey(signum)
+        if not relayed:
+            self._loop.forget(self._line)
+            why = "stopped, because the launcher was killed"
+            self.end_job(Cause.now("signal", 128 + signal.SIGKILL, why))
+
+    def _on_own_signal(self, signum: int) -> None:
+        # Whoever signals the supervisor, as Slurm does, has signalled the front too. Acting only
+        # on what is safe to do twice keeps one signal from counting as two.
+        if signum == signal.SIGCHLD:
+            self._tree.reap()
+        elif signum not in (*FORWARDED, signal.SIGTSTP, signal.SIGCONT):
+            self._stop_for(signum)

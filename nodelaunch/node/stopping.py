@@ -1,0 +1,66 @@
+"""The one way in which ranks are stopped, whatever the reason."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from nodelaunch.host.processes import Process
+from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.rank import Rank
+from nodelaunch.node.tree import Tree
+
+
+def stop_tree(
+    tree: Tree,
+    ranks: Sequence[Rank],
+    signum: int,
+    grace: float,
+    hurry: Callable[[], object],
+    wrapped: bool,
+) -> list[Process]:
+    """Signal the ranks, give them one shared grace, then kill. Returns any survivors.
+
+    A rank's descendants are left alone until it has exited: it may need its DataLoader workers
+    to finish a checkpoint. With `wrapped`, where the rank may be a shell in front of the real
+    trainer, the same holds for each of its descendants in turn.
+    """
+    deadline = time.monotonic() + grace
+    running = {rank.process.pid: rank for rank in ranks if not rank.end}
+    for rank in running.values():
+        rank.ask_to_stop(signum)
+    for process in tree.members():
+        if signum == signal.SIGINT and process.group in running and process.pid not in running:
+            send_signal(process, signum)  # to the whole group, as from a terminal
+        send_signal(process, signal.SIGCONT)
+
+    told: set[tuple[int, int]] = set()
+    while not tree.is_empty() and not hurry() and time.monotonic() < deadline:
+        for process in _orphans(tree, ranks, wrapped):
+            if process.identity not in told:
+                told.add(process.identity)
+                send_signal(process, signal.SIGTERM)
+                send_signal(process, signal.SIGCONT)
+        tree.await_change(deadline - time.monotonic(), unless=hurry)
+
+    for rank in ranks:
+        if not rank.end:
+            rank.sent.add(signal.SIGKILL)
+    return tree.kill()
+
+
+def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
+    """The processes that no running rank can still need."""
+    running = {rank.process.pid for rank in ranks if not rank.end}
+    ended = {rank.process.pid for rank in ranks if rank.end}
+    found: dict[int, Process] = {}
+    for process in tree.members(spare=running):
+        if process.parent == os.getpid():
+            # A daemon that left its group could be any rank's, so it waits for the last one.
+            if not running or process.group in ended:
+                found[process.pid] = process
+        elif process.parent in found and not topmost:
+            found[process.pid] = process
+    return list(found.values())

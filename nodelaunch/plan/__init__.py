@@ -1,0 +1,1 @@
+"""What to run. Nothing here does I/O: every result is a function of the arguments."""

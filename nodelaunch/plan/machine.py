@@ -1,0 +1,47 @@
+"""The facts about a machine that a plan depends on. `host/` reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Cpu(NamedTuple):
+    """One hardware thread. `core` and `cache` are the lowest CPU that shares each with it."""
+
+    id: int
+    core: int
+    cache: int
+    socket: int
+    node: int
+
+
+class MemoryNode(NamedTuple):
+    id: int
+    cpus: frozenset[int]  # empty for high-bandwidth memory and the like
+    usable: bool  # it has memory, and our cpuset allows it
+    nearest: tuple[int, ...] = ()  # the nodes with CPUs that are closest to it
+
+
+class Topology(NamedTuple):
+    cpus: tuple[Cpu, ...]  # only those that we may use
+    nodes: tuple[MemoryNode, ...]  # without the GPUs' own
+
+
+class Gpu(NamedTuple):
+    uuid: str = ""
+    cpus: frozenset[int] = frozenset()  # the CPUs next to it, when known
+
+
+class Numactl(NamedTuple):
+    path: str | None = None  # None when it cannot be used
+    problem: str = ""
+
+
+class Machine(NamedTuple):
+    host: str
+    python: str
+    environ: Mapping[str, str]
+    gpus: tuple[Gpu, ...] = ()
+    topology: Topology | None = None  # read only when ranks are to be bound
+    numactl: Numactl = Numactl()

@@ -1,0 +1,170 @@
+"""How a flag is declared: once, as a typed attribute with its parser, default and help."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from nodelaunch.errors import LaunchError, quoted
+
+T = TypeVar("T")
+D = TypeVar("D")
+Self = TypeVar("Self", bound="Options")
+
+
+class Option(Generic[T]):
+    """One flag. Read through an `Options` instance, it is the flag's parsed value."""
+
+    def __init__(
+        self,
+        group: str,
+        metavar: str,
+        parse: Callable[[str], Any],
+        default: T,
+        help: str,
+        *,
+        aliases: Sequence[str] = (),
+        variables: Sequence[str] = (),
+        pet: bool = False,
+        bare: str | None = None,
+        repeats: bool = False,
+    ) -> None:
+        self.group = group
+        self.metavar = metavar  # empty for a switch
+        self.parse = parse  # raises ValueError with what it expected
+        self.default = default
+        self.help = help
+        self.aliases = tuple(aliases)
+        self.variables = tuple(variables)  # where to look when the flag is absent
+        self.pet = pet  # torchrun's flags also have PET_<FLAG>
+        self.bare = bare  # the value of the flag when none follows it
+        self.repeats = repeats
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        if self.pet:
+            self.variables = (f"PET_{name.upper()}", *self.variables)
+
+    def __get__(self, options: Options, owner: type) -> T:
+        value: T = options.values.get(self.name, self.default)
+        return value
+
+    def __set__(self, options: Options, value: T) -> None:
+        raise AttributeError("options are immutable; use replace()")
+
+    def read(self, text: str, source: str | None = None) -> Any:
+        try:
+            return self.parse(text)
+        except ValueError as error:
+            where = source or f"--{self.name}"
+            raise LaunchError(f"{where}: {error}, got {quoted(text)}") from None
+
+
+class Group:
+    """Declares the flags under one heading of --help."""
+
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def value(
+        self, metavar: str, parse: Callable[[str], T], default: D, help: str, **more: Any
+    ) -> Option[T | D]:
+        return Option(self.title, metavar, parse, default, help, **more)
+
+    def switch(self, help: str, **more: Any) -> Option[bool]:
+        return Option(self.title, "", boolean, False, help, bare="1", **more)
+
+    def repeated(
+        self, metavar: str, parse: Callable[[str], T], help: str, **more: Any
+    ) -> Option[tuple[T, ...]]:
+        return Option(self.title, metavar, parse, (), help, repeats=True, **more)
+
+
+class Options:
+    """An immutable command line: the flags that were given, and the words after them.
+
+    It keeps each flag's text, so `argv()` is the one form in which it travels to another process.
+    """
+
+    def __init__(
+        self, given: Mapping[str, Sequence[str]] | None = None, words: Sequence[str] = ()
+    ) -> None:
+        self.given = {name: tuple(texts) for name, texts in (given or {}).items()}
+        self.words = tuple(words)
+        self.values: dict[str, Any] = {}
+        declared = self.declared()
+        for name, texts in self.given.items():
+            option = declared[name]
+            values = tuple(option.read(text) for text in texts)
+            self.values[name] = values if option.repeats else values[-1]
+
+    @classmethod
+    def declared(cls) -> dict[str, Option[Any]]:
+        return {
+            name: option
+            for base in cls.__mro__
+            for name, option in vars(base).items()
+            if isinstance(option, Option)
+        }
+
+    def replace(self: Self, **texts: object) -> Self:
+        """A copy with these flags given as on a command line; None takes one away."""
+        given = {name: value for name, value in self.given.items() if name not in texts}
+        given.update({name: (str(text),) for name, text in texts.items() if text is not None})
+        return type(self)(given, self.words)
+
+    def narrow(self, base: type[Self]) -> Self:
+        """The part of this command line that `base` declares."""
+        known = base.declared()
+        return base({k: v for k, v in self.given.items() if k in known}, self.words)
+
+    def argv(self) -> list[str]:
+        declared = self.declared()
+        flags = [
+            f"--{name}" if not declared[name].metavar and text == "1" else f"--{name}={text}"
+            for name, texts in self.given.items()
+            for text in texts
+        ]
+        return [*flags, "--", *self.words]
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes"):
+        return True
+    if text.lower() in ("0", "false", "no", ""):
+        return False
+    raise ValueError("expected 1 or 0")
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.strip().removeprefix("-")
+        if digits.isascii() and digits.isdigit() and len(digits) < 20 and low <= int(text) <= high:
+            return int(text)
+        raise ValueError(f"expected a whole number from {low:,} to {high:,}")
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("expected a number of seconds, such as 30 or 0.5")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def nonempty(text: str) -> str:
+    if not text:
+        raise ValueError("expected a value")
+    return text

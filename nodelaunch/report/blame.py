@@ -1,0 +1,78 @@
+"""Which rank failed first, and which ones only followed."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from nodelaunch.report.lastwords import LastWords, last_words
+from nodelaunch.report.outcome import Cause, RankEnd, describe_exit, status_of
+
+SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
+SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us
+_STOP_STATUSES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
+_CRASHES = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS)
+
+
+def failed_by_itself(rank: RankEnd) -> bool:
+    if not rank.code:
+        return False
+    return not rank.sent or (rank.code in _CRASHES and -rank.code not in rank.sent)
+
+
+def lost_peer(rank: RankEnd) -> bool:
+    return rank.code != -signal.SIGKILL and _words(rank).lost_peer
+
+
+def doubt(ranks: Sequence[RankEnd]) -> float:
+    """How many seconds from the first failure it is worth waiting for a better explanation."""
+    first = _first_failure(ranks)
+    assert first.code
+    running = [rank for rank in ranks if rank.code is None]
+    if running and lost_peer(first):
+        return SLOW_SHUTDOWN
+    if any(0 < _began(first) - rank.stderr_time < SLOW_SHUTDOWN for rank in _dying(running)):
+        return SLOW_SHUTDOWN
+    return SIGNAL_SPREAD if status_of(first.code) in _STOP_STATUSES else 0
+
+
+def blame(ranks: Sequence[RankEnd]) -> Cause:
+    """The first cause, given that some rank failed by itself."""
+    first = _first_failure(ranks)
+    assert first.code
+    status, how = status_of(first.code), describe_exit(first.code)
+    if lost_peer(first):
+        raised = [r for r in _dying(ranks) if r.sent and r.stderr_time < first.time + SLOW_SHUTDOWN]
+        if raised:
+            first = min(raised, key=_began)
+            status, how = 1, "raised an error and was still shutting down when it was stopped"
+    return Cause(
+        kind="rank",
+        status=status,
+        summary=f"rank {first.rank} on {first.host} (pid {first.pid}) {how}",
+        time=_began(first),
+        rank=first.rank,
+        host=first.host,
+        pid=first.pid,
+        error=_words(first).text or last_words(first.stdout).text,
+        secondhand=lost_peer(first),
+    )
+
+
+def _words(rank: RankEnd) -> LastWords:
+    return last_words(rank.stderr)
+
+
+def _first_failure(ranks: Sequence[RankEnd]) -> RankEnd:
+    return min(filter(failed_by_itself, ranks), key=lambda rank: (lost_peer(rank), _began(rank)))
+
+
+def _dying(ranks: Sequence[RankEnd]) -> list[RankEnd]:
+    """The ranks whose last words are an error of their own."""
+    return [rank for rank in ranks if _words(rank).is_final and not _words(rank).lost_peer]
+
+
+def _began(rank: RankEnd) -> float:
+    """When its failure began: a traceback can come long before the exit."""
+    recent = rank.time - rank.stderr_time < 2 * SLOW_SHUTDOWN
+    return rank.stderr_time if _words(rank).is_final and recent else rank.time

@@ -1,0 +1,73 @@
+"""How an attempt ended, as plain values."""
+
+from __future__ import annotations
+
+import signal
+import time
+from typing import NamedTuple
+
+from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.host.processes import Process
+
+
+class RankEnd(NamedTuple):
+    rank: int
+    local_rank: int
+    host: str
+    pid: int
+    code: int | None  # -N for signal N; None while it runs
+    time: float
+    sent: tuple[int, ...] = ()  # the signals that we had sent to stop it
+    stderr: bytes = b""  # the last of it
+    stderr_time: float = 0.0
+    stdout: bytes = b""
+    peak_memory: int = 0  # bytes
+    cpu_seconds: float = 0.0
+
+
+class Cause(NamedTuple):
+    """Why an attempt ended, when not in success."""
+
+    kind: str  # "rank", "signal" or "launch"
+    status: int
+    summary: str
+    time: float
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    error: str = ""  # the rank's own last words
+    secondhand: bool = False  # they only say that a peer was lost
+
+    @staticmethod
+    def now(kind: str, status: int, summary: str) -> Cause:
+        return Cause(kind, status, summary, time.time())
+
+
+class Outcome(NamedTuple):
+    cause: Cause | None
+    ranks: tuple[RankEnd, ...]
+    survivors: tuple[Process, ...]
+    started: float
+    ended: float
+
+    @property
+    def status(self) -> int:
+        if self.cause:
+            return self.cause.status
+        return LAUNCH_FAILED if self.survivors else 0
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def status_of(code: int) -> int:
+    """An exit code, or -N for a signal, as a shell would give it."""
+    return code if code >= 0 else 128 - code
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by {signal_name(-code)}"

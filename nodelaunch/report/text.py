@@ -1,0 +1,83 @@
+"""The launcher's opening and closing words."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.host.processes import Process
+from nodelaunch.plan.ranges import format_ranges, name_ranks
+from nodelaunch.plan.ranks import Plan
+from nodelaunch.report.blame import failed_by_itself, lost_peer
+from nodelaunch.report.outcome import Cause, Outcome, RankEnd
+from nodelaunch.report.secrets import is_secret
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def describe_start(plan: Plan, environ: Mapping[str, str]) -> list[str]:
+    world = plan.world
+    ranks = name_ranks(rank.rank for rank in plan.ranks)
+    origin = f" ({world.origin})" if world.origin else ""
+    master = endpoint(world.master_addr, world.master_port)
+    lines = [f"starting {ranks} of {world.size} on {world.host}{origin}, master {master}"]
+    nccl = [name for name in sorted(environ) if name.startswith(("NCCL", "TORCH_NCCL"))]
+    if nccl:
+        lines.append(" ".join(f"{n}={'<hidden>' if is_secret(n) else environ[n]}" for n in nccl))
+    for rank in plan.ranks:
+        if rank.binding:
+            cpus, nodes = format_ranges(rank.binding.cpus), format_ranges(rank.binding.nodes)
+            lines.append(f"rank {rank.rank} is bound to CPUs {cpus} (NUMA node {nodes})")
+    return lines
+
+
+def describe_outcome(outcome: Outcome) -> list[str]:
+    paragraphs = []
+    if cause := outcome.cause:
+        paragraphs.append(describe_cause(cause))
+        if rest := describe_the_rest(cause, outcome.ranks):
+            paragraphs.append(rest)
+    if outcome.survivors:
+        paragraphs.append(describe_survivors(outcome.survivors))
+    return paragraphs
+
+
+def describe_cause(cause: Cause) -> str:
+    if cause.kind != "rank":
+        return cause.summary
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(cause.time))
+    lines = [f"first failure, at {when}: {cause.summary}"]
+    lines += [f"    {line}".rstrip() for line in cause.error.splitlines()]
+    return "\n".join(lines)
+
+
+def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:
+    """One line for all the ranks that are not the cause."""
+    fates: dict[str, list[int]] = {}
+    for rank in ranks:
+        if (rank.rank, rank.pid) != (cause.rank, cause.pid):
+            fates.setdefault(_fate(rank), []).append(rank.rank)
+    return "; ".join(f"{name_ranks(numbers)} {fate}" for fate, numbers in fates.items())
+
+
+def _fate(rank: RankEnd) -> str:
+    if rank.code is None:
+        return "did not end"
+    if signal.SIGKILL in rank.sent:
+        return "did not stop in time and got SIGKILL from nodelaunch"
+    if rank.code and lost_peer(rank):
+        return "followed with errors about a lost peer"
+    if failed_by_itself(rank):
+        return "also failed"
+    return "stopped when told to" if rank.sent else "had finished"
+
+
+def describe_survivors(survivors: Sequence[Process]) -> str:
+    names = ", ".join(f"{p.name} (pid {p.pid}, state {p.state})" for p in survivors[:20])
+    return (
+        f"still there after SIGKILL: {names}; a process in state D is stuck in a driver or a "
+        "file system, and any other belongs to another user"
+    )

@@ -1,0 +1,96 @@
+"""The launchers' command lines, and fair timing of them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import textwrap
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+PYTHON = str(ROOT / ".venv/bin/python")
+PEER_PYTHON = str(ROOT / ".venv-peers/bin/python")
+ENVIRONMENT = {**os.environ, "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+
+Row = dict[str, float]
+Rows = dict[str, Row]
+
+
+def launchers(ranks: int) -> dict[str, list[str]]:
+    """For each launcher, the words that come before a Python script."""
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode())
+    found = {
+        "nodelaunch": [PYTHON, "-m", "nodelaunch", f"--nproc_per_node={ranks}"],
+        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
+        "torchrun": [PYTHON, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"],
+        "DeepSpeed": [PEER_PYTHON, "-m", "deepspeed.launcher.launch", "--no_local_rank"],
+    }
+    found["mpirun"] += ["-n", str(ranks), PYTHON, "-u"]
+    found["DeepSpeed"].append(f"--world_info={world.decode()}")
+    return {name: command for name, command in found.items() if shutil.which(command[0])}
+
+
+def program(name: str, source: str) -> str:
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+@contextlib.contextmanager
+def started(command: list[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    process = subprocess.Popen(command, **{"env": ENVIRONMENT, **quiet, **options})
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def wall_time(command: list[str]) -> float:
+    began = time.monotonic()
+    with started(command) as process:
+        if process.wait():
+            raise SystemExit(f"bench: {command} exited with {process.returncode}")
+        return time.monotonic() - began
+
+
+def until(condition: Callable[[], object], patience: float = 300) -> None:
+    deadline = time.monotonic() + patience
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.02)
+
+
+def forget(pattern: str) -> None:
+    for path in Path().glob(pattern):
+        path.unlink()
+
+
+def interleaved(
+    runs: int, commands: Mapping[str, list[str]], trial: Callable[[list[str]], Row]
+) -> Rows:
+    """Medians of each figure that `trial` returns. The launchers take turns, so that a noisy
+    minute falls on all of them.
+    """
+    samples: dict[str, dict[str, list[float]]] = {}
+    for _ in range(runs):
+        for name, command in commands.items():
+            for figure, value in trial(command).items():
+                samples.setdefault(figure, {}).setdefault(name, []).append(value)
+    return {
+        figure: {name: statistics.median(values) for name, values in row.items()}
+        for figure, row in samples.items()
+    }
+
+
+def only(commands: Mapping[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
+    return {name: commands[name] for name in names if name in commands}

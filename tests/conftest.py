@@ -1,0 +1,41 @@
+import ctypes
+import os
+
+import pytest
+from hypothesis import settings
+
+from cluster import Cluster
+from harness import Box
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+def set_subreaper(on):
+    assert ctypes.CDLL(None).prctl(36, int(on), 0, 0, 0) == 0
+
+
+@pytest.fixture
+def box(tmp_path, request):
+    box = Box(tmp_path / 'it\'s a "job"')
+    # A testbed's daemons must go to init, which reaps them.
+    set_subreaper(not any("cluster" in name for name in request.fixturenames))
+    yield box
+    box.close()
+    set_subreaper(False)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    excused = item.get_closest_marker("gpu") or item.get_closest_marker("shared_data")
+    if report.skipped and os.environ.get("CI") and not excused:
+        report.outcome = "failed"
+        report.longrepr = f"a skip is a failure in CI: {report.longrepr[2]}"
+    return report

@@ -1,0 +1,42 @@
+"""Imports point down only, and plans do no I/O."""
+
+import ast
+
+from harness import ROOT
+
+LAYERS = [
+    {"errors", "__init__"},
+    {"plan"},
+    {"host"},
+    {"report"},
+    {"node"},
+    {"elastic"},
+    {"remote"},
+    {"slurm"},
+    {"cli", "api"},
+    {"__main__"},
+]
+HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_imports_point_down():
+    package = ROOT / "nodelaunch"
+    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
+        layer = path.relative_to(package).parts[0].removesuffix(".py")
+        for module in imports(path):
+            if module.startswith("nodelaunch."):
+                assert HEIGHT[module.split(".")[1]] <= HEIGHT[layer], f"{path} imports {module}"
+
+
+def test_plans_do_no_io():
+    for path in (ROOT / "nodelaunch/plan").glob("*.py"):
+        assert not set(imports(path)) & {"os", "sys", "socket", "subprocess", "pathlib", "time"}
+        assert "open(" not in path.read_text()
