@@ -3,5 +3,22 @@
 The names in `__all__` are the whole public API. Every submodule is private.
 """
 
+TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
+if TYPE_CHECKING:
+    from nodelaunch.api import Placement, infer
+    from nodelaunch.errors import LaunchError
+
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["LaunchError", "Placement", "__version__", "infer"]
+
+_HOMES = {"LaunchError": "errors", "Placement": "api", "infer": "api"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'nodelaunch' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            __import__(f"nodelaunch.{_HOMES[name]}", fromlist=[name]), name
+        )
+        return value

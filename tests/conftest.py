@@ -31,6 +31,12 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    with Cluster(slurm=True) as cluster:
+        yield cluster
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ def main() -> None:
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda signum, _: os._exit(128 + signum))
     _open_closed_stdio()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # arguments need not be text
     try:
         status = _run(sys.argv[1:])
         for stream in filter(None, (sys.stdout, sys.stderr)):

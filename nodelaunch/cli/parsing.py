@@ -34,7 +34,9 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
         given.setdefault(option.name, []).append(text)
 
     for name, option in declared.items():
-        variable = next((v for v in option.variables if environ.get(v)), None)
+        # An operator's PET_NNODES and the like must not contradict DeepSpeed's command line.
+        wanted = [v for v in option.variables if not ("world_info" in given and v[:4] == "PET_")]
+        variable = next((v for v in wanted if environ.get(v)), None)
         if variable and name not in given:
             option.read(environ[variable], source=variable)
             given[name] = [environ[variable]]
@@ -52,15 +54,11 @@ def _find(flag: str, spellings: Mapping[str, Option[Any]]) -> Option[Any]:
     wanted = flag[:2] + flag[2:].replace("-", "_")
     if wanted in spellings:
         return spellings[wanted]
-    # The other launchers take any unambiguous start of a flag, and people write --nproc.
-    starts = {spellings[known].name for known in spellings if known.startswith(wanted)}
-    if len(starts) == 1 and flag.startswith("--"):
-        return spellings[f"--{starts.pop()}"]
+    # No abbreviations: one that works today would break when a flag is added.
     import difflib
 
-    close = [f"--{name}" for name in sorted(starts)] or difflib.get_close_matches(
-        wanted, list(spellings), n=1, cutoff=0.7
-    )
+    close = sorted(known for known in spellings if known.startswith(wanted))[:4]
+    close = close or difflib.get_close_matches(wanted, list(spellings), n=1, cutoff=0.7)
     hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
     raise LaunchError(f"unknown flag {quoted(flag)}; {hint} The script's own flags go after it")
 

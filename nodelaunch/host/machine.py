@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from nodelaunch.host.gpus import read_gpus
 from nodelaunch.host.programs import which
+from nodelaunch.host.topology import allowed_cpus, read_topology
 from nodelaunch.plan.machine import Machine, Numactl
 
 
@@ -27,11 +28,10 @@ def inherited_environment() -> dict[str, str]:
 
 def read_machine(environ: Mapping[str, str], binding: bool = False) -> Machine:
     root = environ.get("NODELAUNCH_SYSROOT", "")
-    machine = Machine(os.uname().nodename, sys.executable, environ, read_gpus(root))
+    cpus = len(allowed_cpus(root))
+    machine = Machine(os.uname().nodename, sys.executable, environ, cpus, read_gpus(root))
     if not binding:
         return machine
-    from nodelaunch.host.topology import read_topology
-
     return machine._replace(topology=read_topology(root), numactl=_try_numactl(environ))
 
 

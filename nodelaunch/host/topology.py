@@ -47,6 +47,7 @@ def _cpu(root: str, id: int, node: int) -> Cpu:
     folder = f"{root}/sys/devices/system/cpu/cpu{id}"
     threads = read_list(f"{folder}/topology/thread_siblings_list")
     socket = read_text(f"{folder}/topology/physical_package_id")
+    capacity = read_text(f"{folder}/cpu_capacity")
     caches = [f"{folder}/cache/{n}" for n in list_folder(f"{folder}/cache") if n[:5] == "index"]
     last = max(caches, key=lambda cache: read_text(f"{cache}/level"), default="")
     sharing = read_mask(f"{last}/shared_cpu_map") or read_list(f"{last}/shared_cpu_list")
@@ -56,6 +57,7 @@ def _cpu(root: str, id: int, node: int) -> Cpu:
         cache=min(sharing, default=0),
         socket=int(socket) if socket.isdigit() else 0,
         node=node,
+        capacity=int(capacity) if capacity.isdigit() else 0,
     )
 
 

@@ -4,32 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.machine import read_machine
-from nodelaunch.host.programs import check_program, check_script
 from nodelaunch.node.front import run_guarded
+from nodelaunch.node.job import Job
 from nodelaunch.node.logfile import make_log_folder
 from nodelaunch.node.node import Node
 from nodelaunch.node.orders import signals_to_handle
 from nodelaunch.node.pidfile import save_pid
-from nodelaunch.node.ports import PortClaim
 from nodelaunch.node.sshwatch import probe_when_stdin_ends, writes_to_ssh
-from nodelaunch.node.state import make_private, remove_folder, state_root
+from nodelaunch.node.state import make_private, remove_folder
 from nodelaunch.node.supervisor import Supervisor
-from nodelaunch.plan.ranks import Attempt, make_plan, wants_binding
+from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.world import DEFAULT_PORT, find_world
 from nodelaunch.report.text import describe_outcome, describe_start
 
 # After a failure, how long a reader may take nothing before we leave without it.
 _PATIENCE = 2.0
 
 
-def run_agent(spec: Spec, environ: Mapping[str, str]) -> int:
-    machine = read_machine(environ, wants_binding(spec))
-    signals = signals_to_handle()
+def run_agent(spec: Spec, machine: Machine) -> int:
+    signals = signals_to_handle(spec.signals_to_handle)
     front = os.getpid()
     return run_guarded(lambda line: _supervise(Node(spec, machine, line, signals), front), signals)
 
@@ -51,21 +46,10 @@ def _supervise(node: Node, front: int) -> int:
 
 def _run_job(node: Node, front: int, undo: contextlib.ExitStack) -> int:
     spec, machine, console = node.spec, node.machine, node.console
-    world = find_world(spec, machine)
-    if spec.no_python:
-        check_program(spec.words[0], machine.environ)
-    elif not spec.module:
-        check_script(spec.words[0], machine.environ)
-    claim = PortClaim()
-    if not world.master_port:
-        world = world._replace(master_port=claim.free(DEFAULT_PORT if spec.world_info else None))
-    elif world.node_rank == 0:
-        claim.named(world.master_port)
-
-    job_id = os.urandom(4).hex()
-    root = state_root(machine.environ)
-    attempt = Attempt(job_id if world.nodes == 1 else "none", f"{root}/{machine.host}-{job_id}")
-    plan = make_plan(spec, machine, world, attempt)
+    job = Job(spec, machine)
+    plan = job.plan()
+    job.check_command(plan)
+    root = os.path.dirname(job.state_folder)
     if spec.enable_each_rank_log:
         make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
     try:
@@ -74,12 +58,12 @@ def _run_job(node: Node, front: int, undo: contextlib.ExitStack) -> int:
         raise LaunchError(
             f"cannot use {root} ({error.strerror}); name another in NODELAUNCH_STATE_DIR"
         ) from None
-    undo.callback(remove_folder, attempt.folder)
+    undo.callback(remove_folder, job.state_folder)
     if spec.save_pid:
         save_pid(spec.save_pid, front, undo)
         console.out.write(console, f"launcher pid: {front}\n".encode())
 
-    for line in describe_start(plan, machine.environ):
+    for line in describe_start(spec, plan, machine.environ):
         console.info(line)
     for warning in plan.warnings:
         console.warning(warning)

@@ -19,7 +19,7 @@ class Node:
         self.spec, self.machine = spec, machine
         self.loop = Loop()
         self.tree = Tree(self.loop)
-        self.orders = Orders(self.loop, self.tree, line, signals)
+        self.orders = Orders(self.loop, self.tree, line, signals, spec.signals_to_handle)
         self.console = Console(self.loop, "error" if spec.quiet else spec.log_level)
         for outlet in self.console.outlets:
             outlet.on_gone = self.orders.reader_gone

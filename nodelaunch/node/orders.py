@@ -14,20 +14,28 @@ FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def signals_to_handle() -> set[int]:
+def signals_to_handle(more: Collection[int] = ()) -> set[int]:
     """A signal that was ignored when we started, as under nohup, stays ignored."""
-    wanted = {*STOPPING, *FORWARDED, signal.SIGTSTP}
+    wanted = {*STOPPING, *FORWARDED, signal.SIGTSTP, *more}
     return {s for s in wanted if signal.getsignal(s) != signal.SIG_IGN} | {signal.SIGCONT}
 
 
 class Orders:
-    def __init__(self, loop: Loop, tree: Tree, line: int, signals: Collection[int]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        tree: Tree,
+        line: int,
+        signals: Collection[int],
+        stopping: Collection[int] = (),
+    ) -> None:
         self.stop: Cause | None = None  # why the whole job must end; set once
         self.stop_signal: int = signal.SIGTERM
         self.hurry = False  # a second Ctrl-C: skip the grace
         self.suspended = False
         self.forward: Callable[[int], object] = lambda signum: None
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
+        self._forwarded = set[int](FORWARDED).difference(stopping)
         self._interrupts = 0
         loop.watch(line, self._read_line)
         loop.on_signals({*signals, signal.SIGCHLD}, self._on_own_signal)
@@ -43,7 +51,7 @@ class Orders:
 
     def obey(self, signum: int) -> None:
         """Act on a signal that the user sent to the launcher."""
-        if signum in FORWARDED:
+        if signum in self._forwarded:
             self.forward(signum)
         elif signum == signal.SIGTSTP:
             self.suspended = True
@@ -74,5 +82,5 @@ class Orders:
         # on what is safe to do twice keeps one signal from counting as two.
         if signum == signal.SIGCHLD:
             self._tree.reap()
-        elif signum not in (*FORWARDED, signal.SIGTSTP, signal.SIGCONT):
+        elif signum not in (*self._forwarded, signal.SIGTSTP, signal.SIGCONT):
             self._stop_for(signum)

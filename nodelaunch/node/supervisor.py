@@ -48,7 +48,7 @@ class Supervisor:
             node.orders.stop_signal,
             node.spec.grace,
             hurry=lambda: node.orders.hurry,
-            wrapped=node.spec.no_python,
+            wrapped=not node.spec.runs_python,
         )
         self._wiring.close()
         ends = tuple(rank.state() for rank in self._ranks)

@@ -14,6 +14,7 @@ class Cpu(NamedTuple):
     cache: int
     socket: int
     node: int
+    capacity: int = 0  # differs between the fast and slow cores of one chip
 
 
 class MemoryNode(NamedTuple):
@@ -31,6 +32,7 @@ class Topology(NamedTuple):
 class Gpu(NamedTuple):
     uuid: str = ""
     cpus: frozenset[int] = frozenset()  # the CPUs next to it, when known
+    amd: bool = False
 
 
 class Numactl(NamedTuple):
@@ -42,6 +44,7 @@ class Machine(NamedTuple):
     host: str
     python: str
     environ: Mapping[str, str]
+    cpus: int = 1  # how many we may use
     gpus: tuple[Gpu, ...] = ()
     topology: Topology | None = None  # read only when ranks are to be bound
     numactl: Numactl = Numactl()

@@ -46,7 +46,7 @@ class Option(Generic[T]):
             self.variables = (f"PET_{name.upper()}", *self.variables)
 
     def __get__(self, options: Options, owner: type) -> T:
-        value: T = options.values.get(self.name, self.default)
+        value: T = options.parsed.get(self.name, self.default)
         return value
 
     def __set__(self, options: Options, value: T) -> None:
@@ -91,12 +91,12 @@ class Options:
     ) -> None:
         self.given = {name: tuple(texts) for name, texts in (given or {}).items()}
         self.words = tuple(words)
-        self.values: dict[str, Any] = {}
+        self.parsed: dict[str, Any] = {}
         declared = self.declared()
         for name, texts in self.given.items():
             option = declared[name]
             values = tuple(option.read(text) for text in texts)
-            self.values[name] = values if option.repeats else values[-1]
+            self.parsed[name] = values if option.repeats else values[-1]
 
     @classmethod
     def declared(cls) -> dict[str, Option[Any]]:
@@ -117,6 +117,13 @@ class Options:
         """The part of this command line that `base` declares."""
         known = base.declared()
         return base({k: v for k, v in self.given.items() if k in known}, self.words)
+
+    def spelled(self, name: str) -> str:
+        """A flag with its value, for a message."""
+        text = self.given[name][-1]
+        return (
+            f"--{name} {text}" if self.declared()[name].metavar and len(text) < 20 else f"--{name}"
+        )
 
     def argv(self) -> list[str]:
         declared = self.declared()

@@ -5,12 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.cores import Binding, bind, divide_cores, usable_cpus
-from nodelaunch.plan.devices import device_variables, resolve_devices, visible_devices
+from nodelaunch.plan.binding import Binding, bind_ranks
+from nodelaunch.plan.cores import Near
+from nodelaunch.plan.devices import (
+    CUDA,
+    device_variables,
+    find_gpu,
+    resolve_devices,
+    visible_devices,
+)
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranges import format_ranges
+from nodelaunch.plan.ranges import counted, format_ranges, name_ranks
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.world import World
+from nodelaunch.plan.world import World, ranks_for
 
 
 class RankPlan(NamedTuple):
@@ -48,46 +55,53 @@ class Plan(NamedTuple):
 
 
 def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> Plan:
-    shared = _job_variables(machine, world, attempt)
-    if world.device_ids is None:
-        devices = visible_devices(machine)
-    else:
-        devices = resolve_devices(world.device_ids, machine.environ)
-        shared.update(device_variables(devices, machine.environ))
-    bindings = _bindings(spec, machine, world)
+    warnings: list[str] = []
+    shared = _job_variables(spec, machine, world, attempt)
+    devices = visible_devices(machine)
+    if world.device_ids is not None:
+        devices = resolve_devices(world.device_ids, machine)
+        shared.update(device_variables(devices, machine))
+    slots = _device_slots(spec, world, len(devices), warnings)
+    owned = {local: tuple(devices[index] for index in slot) for local, slot in slots.items()}
+    bindings = _bindings(spec, machine, world, owned, warnings)
+
     ranks = []
-    for local_rank, binding in enumerate(bindings):
-        rank = world.first_rank + local_rank
+    for rank, local_rank in enumerate(world.local_ranks, world.first_rank):
         folder = f"{attempt.folder}/attempt_{attempt.number}/{local_rank}"
-        env = {
-            **shared,
-            "RANK": str(rank),
-            "ROLE_RANK": str(rank),
-            "LOCAL_RANK": str(local_rank),
-            "TORCHELASTIC_ERROR_FILE": f"{folder}/error.json",
-        }
-        if binding:
+        env = {**shared, "RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+        env["TORCHELASTIC_ERROR_FILE"] = f"{folder}/error.json"
+        slot = slots[local_rank]
+        if spec.virtual_local_rank or _has_own_gpus(world):
+            own = owned[local_rank] or (() if CUDA in machine.environ else (str(local_rank),))
+            env.update(device_variables(own, machine), LOCAL_RANK="0")
+            slot = range(len(slot))
+        if slot:
+            env["NODELAUNCH_DEVICES"] = ",".join(map(str, slot))
+        binding = bindings.get(local_rank)
+        # torchrun's modes respect the user's thread count; DeepSpeed's binding replaces it.
+        if binding and not (spec.numa_binding and "OMP_NUM_THREADS" in machine.environ):
             env["OMP_NUM_THREADS"] = str(binding.threads)
         ranks.append(
             RankPlan(
                 rank=rank,
                 local_rank=local_rank,
                 host=world.host,
-                command=_command(spec, machine, local_rank),
+                command=_command(spec, machine, local_rank, env["LOCAL_RANK"]),
                 env=env,
-                devices=devices[local_rank : local_rank + 1],
+                devices=owned[local_rank],
                 binding=binding,
                 numactl=machine.numactl.path,
                 folder=folder,
             )
         )
-    warnings = []
-    if machine.numactl.problem:
-        warnings.append(f"{machine.numactl.problem}: ranks are bound to cores, but not to memory")
     return Plan(world, attempt, tuple(ranks), tuple(warnings))
 
 
-def _job_variables(machine: Machine, world: World, attempt: Attempt) -> dict[str, str]:
+def interpreter(machine: Machine) -> str:
+    return machine.environ.get("PYTHON_EXEC") or machine.python
+
+
+def _job_variables(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> dict[str, str]:
     values = {
         "MASTER_ADDR": world.master_addr,
         "MASTER_PORT": world.master_port,
@@ -100,7 +114,7 @@ def _job_variables(machine: Machine, world: World, attempt: Attempt) -> dict[str
         "LOCAL_WORLD_SIZE": world.local_size,
         "GROUP_RANK": world.node_rank,
         "GROUP_WORLD_SIZE": world.nodes,
-        "ROLE_NAME": "default",
+        "ROLE_NAME": spec.role,
         "ROLE_WORLD_SIZE": world.size,
         "TORCHELASTIC_RUN_ID": attempt.run_id,
         "TORCHELASTIC_RESTART_COUNT": attempt.number,
@@ -115,24 +129,70 @@ def _job_variables(machine: Machine, world: World, attempt: Attempt) -> dict[str
     return {name: str(value) for name, value in values.items()}
 
 
-def _command(spec: Spec, machine: Machine, local_rank: int) -> tuple[str, ...]:
-    script, *arguments = spec.words
+def _command(spec: Spec, machine: Machine, local_rank: int, as_told: str) -> tuple[str, ...]:
+    words = spec.words
+    if not spec.world_info:  # under DeepSpeed's flags, this text is the script's own
+        words = tuple(word.replace("${local_rank}", str(local_rank)) for word in words)
+    script, *arguments = words
     if spec.world_info and not spec.no_local_rank:
-        arguments.insert(0, f"--local_rank={local_rank}")
-    if spec.no_python:
+        arguments.insert(0, f"--local_rank={as_told}")
+    if not spec.runs_python:
         return (script, *arguments)
-    return (machine.python, "-u", *(["-m"] if spec.module else []), script, *arguments)
+    return (interpreter(machine), "-u", *(["-m"] if spec.module else []), script, *arguments)
 
 
-def wants_binding(spec: Spec) -> bool:
-    return spec.bind_cores_to_rank or spec.bind_core_list is not None
+def _has_own_gpus(world: World) -> bool:
+    return bool(world.task and world.task.own_gpus)
 
 
-def _bindings(spec: Spec, machine: Machine, world: World) -> list[Binding | None]:
-    if not wants_binding(spec):
-        return [None] * world.local_size
+def _device_slots(spec: Spec, world: World, gpus: int, warnings: list[str]) -> dict[int, range]:
+    """For each local rank, the positions of its devices in the visible list."""
+    each = world.gpus_per_rank
+    sharing = world.local_ranks if _has_own_gpus(world) else range(world.local_size)
+    if len(sharing) * each > gpus and (spec.gpus_per_rank or (gpus and spec.virtual_local_rank)):
+        raise LaunchError(
+            f"{counted(len(sharing), 'rank')} with {counted(each, 'GPU')} each need "
+            f"{len(sharing) * each}, but this node shows {gpus}; start fewer ranks"
+        )
+    ranks_for(gpus, spec.gpus_per_rank, "this node")
+    if 0 < gpus < len(sharing):
+        warnings.append(f"{len(sharing)} ranks but only {counted(gpus, 'visible GPU')}")
+    return {local: range(gpus)[n * each : (n + 1) * each] for n, local in enumerate(sharing)}
+
+
+def _bindings(
+    spec: Spec,
+    machine: Machine,
+    world: World,
+    devices: dict[int, tuple[str, ...]],
+    warnings: list[str],
+) -> dict[int, Binding]:
+    sharing = world.local_ranks if world.task and world.task.own_cpus else range(world.local_size)
+    if not spec.binds:
+        if len(world.local_ranks) > machine.cpus:
+            warnings.append(f"{len(sharing)} ranks share {counted(machine.cpus, 'CPU')}")
+        return {}
     if "KMP_AFFINITY" in machine.environ:
         raise LaunchError("KMP_AFFINITY would override the binding; unset it, or drop the binding")
     assert machine.topology
-    shares = divide_cores(usable_cpus(machine.topology, spec.bind_core_list), world.local_size)
-    return [bind(cores, machine.topology) for cores in shares]
+    if _has_own_gpus(world) and len(sharing) > 1:
+        devices = {}  # the other tasks' GPUs are hidden, and all must arrive at one division
+    near = [_near(devices.get(local, ()), machine) for local in sharing]
+    bindings = dict(zip(sharing, bind_ranks(spec, machine.topology, near), strict=True))
+    far = [
+        local
+        for local, cpus in zip(sharing, near, strict=True)
+        if cpus and cpus.isdisjoint(bindings[local].cpus)
+    ]
+    if far:
+        warnings.append(f"no allowed core is left beside the GPU of local {name_ranks(far)}")
+    if machine.numactl.problem:
+        warnings.append(f"{machine.numactl.problem}: ranks are bound to cores, but not to memory")
+    return bindings
+
+
+def _near(devices: tuple[str, ...], machine: Machine) -> Near:
+    if not devices:
+        return None
+    gpu = find_gpu(devices[0], machine)
+    return gpu.cpus if gpu else frozenset()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from nodelaunch.errors import LaunchError
+from nodelaunch.plan import values
 from nodelaunch.plan.options import Group, Options, integer, nonempty, one_of, seconds
 from nodelaunch.plan.ranges import parse_ranges
 from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES
@@ -14,48 +15,74 @@ _program = Group("The program")
 _placement = Group("Devices and cores")
 _output = Group("Output and logs")
 _stopping = Group("Stopping")
-
-
-def _unless_none(text: str) -> str | None:
-    """DeepSpeed spells "off" as None."""
-    return None if text == "None" else nonempty(text)
-
-
-def _address(text: str) -> str:
-    if not text or not text.isprintable() or " " in text or text.startswith("-"):
-        raise ValueError("expected a host name or an IP address")
-    return text.removeprefix("[").removesuffix("]")
+_rendezvous = Group("Rendezvous")
+_idle = Group("Accepted for torchrun's sake, with no effect")
 
 
 class Spec(Options):
     """What the user asked one agent to do. `words` is the script and its arguments."""
 
     nproc_per_node = _world.value(
-        "N", integer(1, MAX_LOCAL_RANKS), None, "Ranks on this node. Default: one for each GPU."
+        "N",
+        values.process_count,
+        None,
+        "Ranks on this node: a number, gpu, cpu or auto. Default: one for each visible GPU, "
+        "or one with --nnodes, --standalone or an --rdzv flag.",
+        aliases=["--nproc"],
+        pet=True,
     )
+    nnodes = _world.value(
+        "N", values.node_range, None, "The number of nodes.", aliases=["--nnode"], pet=True
+    )
+    standalone = _world.switch("One node, on a free port, whatever surrounds it.", pet=True)
     world_info = _world.value(
-        "BASE64", _unless_none, None, "DeepSpeed's map of the job: JSON {host: [device ids]}."
+        "BASE64", values.unless_none, None, "DeepSpeed's map of the job: JSON {host: [device ids]}."
     )
-    node_rank = _world.value("N", integer(0, MAX_NODES - 1), 0, "This node's index.")
-    master_addr = _world.value("HOST", _address, "127.0.0.1", "Where rank 0 can be reached.")
+    node_rank = _world.value("N", integer(0, MAX_NODES - 1), 0, "This node's index.", pet=True)
+    master_addr = _world.value(
+        "HOST", values.address, "127.0.0.1", "Where rank 0 can be reached.", pet=True
+    )
     master_port = _world.value(
         "PORT",
         integer(0, 65_535),
         None,
         "The port of rank 0's store. Default: a free one on one node, 29500 on several.",
+        pet=True,
     )
+    role = _world.value("NAME", str, "default", "The ranks' ROLE_NAME.", pet=True)
+    dry_run = _world.switch("Show what would run where, and start nothing.")
+    json = _world.switch("With --dry_run: as JSON.")
 
-    module = _program.switch("Run the script as `python -m` does.", aliases=["-m"])
-    no_python = _program.switch("Run the script itself, as a program.")
+    module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
+    no_python = _program.switch("Run the script itself, as a program.", pet=True)
+    run_path = _program.switch("Run the script with Python, even with --no_python.", pet=True)
     no_local_rank = _program.switch("Do not pass --local_rank=N to the script.")
 
+    gpus_per_rank = _placement.value(
+        "K", integer(1, MAX_LOCAL_RANKS), None, "Give each rank K GPUs, in NODELAUNCH_DEVICES."
+    )
+    virtual_local_rank = _placement.switch(
+        "Show each rank only its own GPUs, with LOCAL_RANK=0.", pet=True
+    )
     bind_cores_to_rank = _placement.switch("Give each rank physical cores of its own.")
     bind_core_list = _placement.value(
         "LIST", parse_ranges, None, "Bind to these CPUs only, such as 0-3,8."
     )
+    numa_binding = _placement.value(
+        "MODE",
+        one_of("node", "socket", "exclusive", "core-complex"),
+        None,
+        "Bind each rank beside its GPU: node, socket, exclusive or core-complex.",
+        pet=True,
+    )
+    no_smt = _placement.switch("When binding, use one hardware thread of each core.")
+    no_memory_binding = _placement.switch("When binding, leave memory unbound.")
 
     enable_each_rank_log = _output.value(
-        "DIR", _unless_none, None, "Send each rank's output to DIR/<time>_rank<N>.log instead."
+        "DIR",
+        values.unless_none,
+        None,
+        "Send each rank's output to DIR/<time>_rank<N>.log instead.",
     )
     log_level = _output.value(
         "LEVEL", one_of(*LOG_LEVELS), "info", f"The launcher's own words: {', '.join(LOG_LEVELS)}."
@@ -63,7 +90,12 @@ class Spec(Options):
     quiet = _output.switch("The same as --log_level error.", aliases=["-q"])
 
     grace = _stopping.value(
-        "SECONDS", seconds, 30.0, "How long the ranks have between the stop signal and SIGKILL."
+        "SECONDS",
+        seconds,
+        30.0,
+        "How long the ranks have between the stop signal and SIGKILL.",
+        aliases=["--shutdown_timeout"],
+        variables=["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
     )
     linger = _stopping.value(
         "SECONDS", seconds, 2.0, "How long leftovers may run on after every rank has succeeded."
@@ -72,16 +104,77 @@ class Spec(Options):
         "N", integer(0, 2**63), 0, "Keep the launcher's pid in /tmp/N.deepspeed while it runs."
     )
 
+    signals_to_handle = _stopping.value(
+        "LIST",
+        values.signal_numbers,
+        frozenset[int](),
+        "More signals that are forwarded and then stop the job, as SIGTERM does.",
+        pet=True,
+    )
+
+    rdzv_backend = _rendezvous.value("NAME", nonempty, "static", "How the nodes meet.", pet=True)
+    rdzv_endpoint = _rendezvous.value("HOST:PORT", values.endpoint, None, "Where.", pet=True)
+    rdzv_id = _rendezvous.value("ID", nonempty, None, "The job's name.", pet=True)
+    rdzv_conf = _rendezvous.value("K=V,...", values.settings, None, "Settings.", pet=True)
+    local_addr = _rendezvous.value(
+        "HOST", values.address, None, "The address at which peers reach this node.", pet=True
+    )
+
+    monitor_interval = _idle.value("SECONDS", seconds, None, "Nothing is polled.", pet=True)
+    start_method = _idle.value(
+        "NAME", one_of("spawn", "fork", "forkserver"), None, "Ranks are programs.", pet=True
+    )
+    event_log_handler = _idle.value("null", values.null_handler, None, "See --log_dir.", pet=True)
+
+    @property
+    def is_torchrun(self) -> bool:
+        """Whether the world is described in torchrun's terms, with torchrun's defaults."""
+        return bool(self.nnodes or self.standalone) or any(n[:5] == "rdzv_" for n in self.given)
+
+    @property
+    def runs_python(self) -> bool:
+        return self.run_path or not self.no_python
+
+    @property
+    def binds(self) -> bool:
+        return bool(self.bind_cores_to_rank or self.bind_core_list or self.numa_binding)
+
+    def idle_flags(self) -> list[str]:
+        """Those that were given and change nothing."""
+        declared = self.declared()
+        idle = {name for name in self.given if declared[name].group == _idle.title}
+        idle |= {"rdzv_conf", "local_addr"}
+        if self.rdzv_backend != "static" or self.standalone:
+            idle |= {"rdzv_backend", "rdzv_endpoint"}
+        elif self.rdzv_endpoint:
+            idle |= {"master_addr", "master_port"} if self.rdzv_endpoint[1] else {"master_addr"}
+        if not self.binds:
+            idle |= {"no_smt", "no_memory_binding"}
+        return [f"--{name}" for name in self.given if name in idle]
+
     def check(self) -> None:
         """Refuse flags that contradict each other."""
         if not self.words:
             raise LaunchError("no script given; try: nodelaunch --nproc_per_node 2 train.py")
         for first, second, why in _CONFLICTS:
-            if self.values.get(first) and self.values.get(second):
-                raise LaunchError(f"--{first} and --{second} {why}; drop one of them")
+            if self.parsed.get(first) and self.parsed.get(second):
+                raise LaunchError(
+                    f"{self.spelled(first)} and {self.spelled(second)} {why}; drop one"
+                )
+        if self.json and not self.dry_run:
+            raise LaunchError("--json shows a plan; add --dry_run")
+        least, most = self.nnodes or (1, 1)
+        if self.standalone and most > 1:
+            raise LaunchError(f"--standalone is one node, but --nnodes allows {most}; drop one")
+        if least < most or (most > 1 and self.rdzv_backend != "static"):
+            raise LaunchError("only a fixed --nnodes works, with --node_rank and --master_addr")
 
 
 _CONFLICTS = (
     ("module", "no_python", "exclude each other"),
+    ("module", "run_path", "exclude each other"),
     ("world_info", "nproc_per_node", "both set the number of ranks"),
+    ("world_info", "nnodes", "both set the number of nodes"),
+    ("world_info", "standalone", "both set the number of nodes"),
+    ("bind_cores_to_rank", "numa_binding", "are two ways to bind"),
 )

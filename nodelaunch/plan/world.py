@@ -1,4 +1,4 @@
-"""This node's place in the job."""
+"""This node's place in the job: from the flags, or else from whoever started the agent."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import NamedTuple
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.options import integer
 from nodelaunch.plan.ranges import counted
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.worldinfo import decode_world_info
+from nodelaunch.plan.task import Task, find_task, read_variable
+from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES, decode_world_info
 
 DEFAULT_PORT = 29500
 
@@ -22,16 +24,71 @@ class World(NamedTuple):
     master_port: int  # 0 until a free one has been chosen
     nodes: int = 1
     node_rank: int = 0
-    first_rank: int = 0
+    first_rank: int = 0  # the first that this agent starts
+    gpus_per_rank: int = 1
     device_ids: tuple[str, ...] | None = None  # as --world_info names them
+    task: Task | None = None  # set when each of the node's ranks has an agent of its own
     origin: str = ""  # how the world was worked out, when the flags did not say
+
+    @property
+    def local_ranks(self) -> range:
+        """Those that this agent starts."""
+        if self.task:
+            return range(self.task.local_rank, self.task.local_rank + 1)
+        return range(self.local_size)
 
 
 def find_world(spec: Spec, machine: Machine) -> World:
-    world = _from_world_info(spec, spec.world_info) if spec.world_info else _alone(spec, machine)
+    if spec.world_info:
+        world = _from_world_info(spec, spec.world_info)
+    elif spec.is_torchrun:
+        world = _from_torchrun_flags(spec, machine)
+    elif (task := find_task(machine.environ, machine.host)) and task.size > 1:
+        world = _from_task(spec, machine, task)
+    else:
+        world = _alone(spec, machine)
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
     return world
+
+
+def count_ranks(spec: Spec, machine: Machine) -> int:
+    """How many ranks this node gets."""
+    wanted, gpus = spec.nproc_per_node, len(visible_devices(machine))
+    if isinstance(wanted, int):
+        return wanted
+    if wanted == "gpu" and not gpus:
+        raise LaunchError("--nproc_per_node gpu: no GPU is visible; give a number instead")
+    if wanted == "cpu" or (wanted == "auto" and not gpus):
+        return min(machine.cpus, MAX_LOCAL_RANKS)
+    if wanted is None and spec.is_torchrun and not spec.gpus_per_rank:
+        return 1
+    return ranks_for(gpus, spec.gpus_per_rank, "this node")
+
+
+def ranks_for(gpus: int, each: int | None, where: str) -> int:
+    if each and (gpus % each or not gpus):
+        raise LaunchError(
+            f"--gpus_per_rank {each} must divide the number of GPUs, but {where} has {gpus}; "
+            "change it, or change which GPUs are visible"
+        )
+    return gpus // (each or 1) or 1
+
+
+def _even_world(spec: Spec, machine: Machine, nodes: int, node_rank: int) -> World:
+    _check_node_rank(node_rank, nodes)
+    count = count_ranks(spec, machine)
+    return World(
+        host=machine.host,
+        local_size=count,
+        size=count * nodes,
+        master_addr=spec.master_addr,
+        master_port=_port(spec, nodes),
+        nodes=nodes,
+        node_rank=node_rank,
+        first_rank=count * node_rank,
+        gpus_per_rank=spec.gpus_per_rank or 1,
+    )
 
 
 def _port(spec: Spec, nodes: int) -> int:
@@ -42,14 +99,26 @@ def _check_node_rank(node_rank: int, nodes: int) -> None:
     if node_rank >= nodes:
         raise LaunchError(
             f"--node_rank is {node_rank}, but the job has {counted(nodes, 'node')}; "
-            f"expected {f'0 to {nodes - 1}' if nodes > 1 else 0}"
+            + (f"expected 0 to {nodes - 1}" if nodes > 1 else "expected 0, or a larger world")
         )
+
+
+def _alone(spec: Spec, machine: Machine) -> World:
+    world = _even_world(spec, machine, 1, spec.node_rank)
+    reasons = []
+    if "SLURM_JOB_ID" in machine.environ:
+        reasons.append("this node alone, as this is no srun step of several tasks")
+    if spec.nproc_per_node is None and not spec.gpus_per_rank:
+        reasons.append(
+            "one for each visible GPU" if visible_devices(machine) else "no GPU is visible"
+        )
+    return world._replace(origin="; ".join(reasons))
 
 
 def _from_world_info(spec: Spec, text: str) -> World:
     info = decode_world_info(text)
     _check_node_rank(spec.node_rank, len(info))
-    sizes = [len(ids) for ids in info.values()]
+    sizes = [ranks_for(len(ids), spec.gpus_per_rank, host) for host, ids in info.items()]
     host = list(info)[spec.node_rank]
     return World(
         host=host,
@@ -60,20 +129,78 @@ def _from_world_info(spec: Spec, text: str) -> World:
         nodes=len(info),
         node_rank=spec.node_rank,
         first_rank=sum(sizes[: spec.node_rank]),
+        gpus_per_rank=spec.gpus_per_rank or 1,
         device_ids=tuple(map(str, info[host])),
     )
 
 
-def _alone(spec: Spec, machine: Machine) -> World:
-    _check_node_rank(spec.node_rank, 1)
+def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
+    nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
+    task = find_task(environ, machine.host) if nodes > 1 else None
+    if task and not task.size == task.nodes == nodes:
+        task = None
+    node_rank, origin = spec.node_rank, ""
+    if nodes > 1 and "node_rank" not in spec.given:
+        if task:
+            node_rank, origin = task.node_rank, f"node rank from {task.source}"
+        elif "JOB_COMPLETION_INDEX" in environ:
+            node_rank = read_variable(environ, "JOB_COMPLETION_INDEX", integer(0, MAX_NODES - 1))
+            origin = "node rank from JOB_COMPLETION_INDEX"
+    world = _even_world(spec, machine, nodes, node_rank)._replace(origin=origin)
+    if spec.rdzv_endpoint and spec.rdzv_backend == "static" and not spec.standalone:
+        host, port = spec.rdzv_endpoint
+        return world._replace(master_addr=host, master_port=port or world.master_port)
+    if task and "master_addr" not in spec.given:
+        return _with_master_of(task, spec, world)
+    return world
+
+
+def _from_task(spec: Spec, machine: Machine, task: Task) -> World:
+    if task.size > task.nodes:
+        return one_rank_a_task(spec, machine, task)
+    node_rank = spec.node_rank if "node_rank" in spec.given else task.rank
+    world = _even_world(spec, machine, task.nodes, node_rank)
     gpus = len(visible_devices(machine))
-    size = spec.nproc_per_node or gpus or 1
-    origin = "one for each visible GPU" if gpus else "no GPU is visible"
-    return World(
-        machine.host,
-        size,
-        size,
-        spec.master_addr,
-        _port(spec, 1),
-        origin="" if spec.nproc_per_node else origin,
+    if spec.nproc_per_node is None and task.total_gpus not in (None, gpus * task.nodes):
+        raise LaunchError(
+            f"{task.source} has {task.total_gpus} GPUs on {task.nodes} nodes, and {gpus} here; "
+            f"for uneven nodes start one task a GPU: srun --ntasks {task.total_gpus}"
+        )
+    return _with_master_of(task, spec, world._replace(origin=f"{task.source}, one task a node"))
+
+
+def one_rank_a_task(spec: Spec, machine: Machine, task: Task) -> World:
+    if isinstance(spec.nproc_per_node, int) and spec.nproc_per_node not in (1, task.local_size):
+        raise LaunchError(
+            f"--nproc_per_node is {spec.nproc_per_node}, but {task.source} has started "
+            f"{counted(task.local_size, 'task')} on this node, and each is one rank; "
+            "drop the flag, or start one task a node"
+        )
+    gpus = len(visible_devices(machine))
+    each, spare = divmod(gpus, 1 if task.own_gpus else task.local_size)
+    each = spec.gpus_per_rank or (each if each and not spare else 1)
+    share = "one rank a task" if not gpus else f"one task for {counted(each, 'GPU')}"
+    world = World(
+        host=machine.host,
+        local_size=task.local_size,
+        size=task.size,
+        master_addr=spec.master_addr,
+        master_port=task.master_port,
+        nodes=task.nodes,
+        node_rank=task.node_rank,
+        first_rank=task.rank,
+        gpus_per_rank=each,
+        task=task,
+        origin=f"{task.source}, {share}",
     )
+    return _with_master_of(task, spec, world)
+
+
+def _with_master_of(task: Task, spec: Spec, world: World) -> World:
+    address = spec.master_addr if "master_addr" in spec.given else task.master_addr
+    if not address:
+        raise LaunchError(
+            f"{task.source} does not say where rank 0 runs; name its host with --master_addr "
+            "or in MASTER_ADDR"
+        )
+    return world._replace(master_addr=address, master_port=spec.master_port or task.master_port)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from nodelaunch.host.processes import Process
 from nodelaunch.plan.ranges import format_ranges, name_ranks
 from nodelaunch.plan.ranks import Plan
+from nodelaunch.plan.spec import Spec
 from nodelaunch.report.blame import failed_by_itself, lost_peer
 from nodelaunch.report.outcome import Cause, Outcome, RankEnd
 from nodelaunch.report.secrets import is_secret
@@ -18,12 +19,20 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def describe_start(plan: Plan, environ: Mapping[str, str]) -> list[str]:
+def describe_world(plan: Plan) -> str:
     world = plan.world
     ranks = name_ranks(rank.rank for rank in plan.ranks)
     origin = f" ({world.origin})" if world.origin else ""
     master = endpoint(world.master_addr, world.master_port)
-    lines = [f"starting {ranks} of {world.size} on {world.host}{origin}, master {master}"]
+    return f"{ranks} of {world.size} on {world.host}{origin}, master {master}"
+
+
+def describe_idle_flags(spec: Spec) -> list[str]:
+    return [f"{flag} has no effect on this job" for flag in spec.idle_flags()]
+
+
+def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[str]:
+    lines = [f"starting {describe_world(plan)}", *describe_idle_flags(spec)]
     nccl = [name for name in sorted(environ) if name.startswith(("NCCL", "TORCH_NCCL"))]
     if nccl:
         lines.append(" ".join(f"{n}={'<hidden>' if is_secret(n) else environ[n]}" for n in nccl))

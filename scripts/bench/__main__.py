@@ -18,7 +18,7 @@ from pathlib import Path
 
 from measure import PYTHON, ROOT
 
-SUITES = ("launch",)
+SUITES = ("launch", "planning")
 
 
 def main() -> None:

@@ -86,8 +86,10 @@ def train(args: argparse.Namespace, device: torch.device, signals: list[int]) ->
     text, model = load_text(), LanguageModel().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     done = resume(args.checkpoint, model, optimizer)
-    # A fixed bucket layout keeps the sums, and so the weights, bit for bit the same after a resume.
-    parallel = DistributedDataParallel(model, find_unused_parameters=True)
+    parallel = DistributedDataParallel(model)
+    # DDP lays out its buckets anew after one step, which changes the order of its sums. A step
+    # that is thrown away keeps the weights bit for bit the same after a resume.
+    parallel(text[None, :CONTEXT].to(device)).sum().backward()
     say(f"world of {world}, {dist.get_backend()}, from step {done}")
 
     for step in range(done + 1, args.steps + 1):

@@ -1,0 +1,40 @@
+"""A plan as --dry_run shows it."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterable, Sequence
+
+from nodelaunch.plan.ranges import format_ranges
+from nodelaunch.plan.ranks import RankPlan
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def plan_table(ranks: Iterable[RankPlan]) -> str:
+    rows: list[Sequence[object]] = [("rank", "host", "devices", "cores", "NUMA", "command")]
+    for rank in ranks:
+        cpus, nodes = (rank.binding.cpus, rank.binding.nodes) if rank.binding else ((), ())
+        placement = (",".join(rank.devices), format_ranges(cpus), format_ranges(nodes))
+        rows.append((rank.rank, rank.host, *(p or "-" for p in placement), shlex.join(rank.argv)))
+    return table(rows)
+
+
+def rank_fields(rank: RankPlan) -> dict[str, object]:
+    return {
+        "rank": rank.rank,
+        "local_rank": rank.local_rank,
+        "host": rank.host,
+        "argv": rank.argv,
+        "env": rank.env,
+        "cpus": rank.binding.cpus if rank.binding else None,
+    }
+
+
+def plan_json(ranks: Iterable[RankPlan]) -> str:
+    return json.dumps({"ranks": [rank_fields(rank) for rank in ranks]}, indent=2)
