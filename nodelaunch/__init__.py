@@ -6,12 +6,13 @@ The names in `__all__` are the whole public API. Every submodule is private.
 TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
 if TYPE_CHECKING:
     from nodelaunch.api import Placement, infer
+    from nodelaunch.beats import heartbeat
     from nodelaunch.errors import LaunchError
 
 __version__ = "0.1.0"
-__all__ = ["LaunchError", "Placement", "__version__", "infer"]
+__all__ = ["LaunchError", "Placement", "__version__", "heartbeat", "infer"]
 
-_HOMES = {"LaunchError": "errors", "Placement": "api", "infer": "api"}
+_HOMES = {"LaunchError": "errors", "Placement": "api", "infer": "api", "heartbeat": "beats"}
 
 if not TYPE_CHECKING:
 

@@ -61,6 +61,15 @@ def alive(process):
     return state(process) not in ("gone", psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 
 
+def free_port():
+    from nodelaunch.node.ports import PortClaim
+
+    claim = PortClaim()
+    port = claim.free()
+    claim.release()
+    return port
+
+
 def world_info(world):
     return base64.urlsafe_b64encode(json.dumps(world).encode()).decode()
 

@@ -5,7 +5,7 @@ import ast
 from harness import ROOT
 
 LAYERS = [
-    {"errors", "__init__"},
+    {"errors", "beats", "__init__"},
     {"plan"},
     {"host"},
     {"report"},

@@ -9,7 +9,6 @@ from nodelaunch.cli.parsing import parse
 from nodelaunch.host.machine import read_machine
 from nodelaunch.node.agent import run_agent
 from nodelaunch.node.job import Job
-from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.text import describe_idle_flags, describe_world
 
@@ -27,14 +26,14 @@ Start one process for each GPU of this node, and leave nothing running when the 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(Spec, argv, environ)
     spec.check()
-    machine = read_machine(environ, spec.binds)
-    return _dry_run(spec, machine) if spec.dry_run else run_agent(spec, machine)
+    job = Job(spec, read_machine(environ, spec.binds))
+    return _dry_run(job) if spec.dry_run else run_agent(job)
 
 
-def _dry_run(spec: Spec, machine: Machine) -> int:
+def _dry_run(job: Job) -> int:
     from nodelaunch.report.plans import plan_json, plan_table
 
-    plan = Job(spec, machine).plan()
+    spec, plan = job.spec, job.plan()
     notes = [f"would start {describe_world(plan)}", *describe_idle_flags(spec)]
     for note in [*notes, *(f"warning: {warning}" for warning in plan.warnings)]:
         print(f"nodelaunch: {note}", file=sys.stderr)

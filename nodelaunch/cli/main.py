@@ -7,6 +7,9 @@ import os
 import signal
 import sys
 
+# Each command, and its module.
+COMMANDS: dict[str | None, str] = {"stacks": "stacks", "clean": "clean"}
+
 
 def main() -> None:
     # Nothing is running yet, so a signal can simply end us: with no traceback, and even as pid 1.
@@ -34,7 +37,6 @@ def _open_closed_stdio() -> None:
 
 def _run(argv: list[str]) -> int:
     from nodelaunch import __version__
-    from nodelaunch.cli import agent as command
     from nodelaunch.cli.parsing import HelpWanted
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
     from nodelaunch.host.machine import inherited_environment
@@ -42,8 +44,11 @@ def _run(argv: list[str]) -> int:
     if argv[:1] == ["--version"]:
         print(f"nodelaunch {__version__}")
         return 0
+    name = argv.pop(0) if argv and argv[0] in COMMANDS else None
+    command = __import__(f"nodelaunch.cli.{COMMANDS.get(name, 'agent')}", fromlist=["main"])
     try:
-        return command.main(argv, inherited_environment())
+        status: int = command.main(argv, inherited_environment())
+        return status
     except HelpWanted as wanted:
         from nodelaunch.cli.help import render_help
 

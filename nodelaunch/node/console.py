@@ -9,22 +9,10 @@ from collections.abc import Callable
 
 from nodelaunch.node.loop import Loop
 from nodelaunch.node.outlet import Outlet
+from nodelaunch.node.screen import Screen
 from nodelaunch.plan.spec import LOG_LEVELS
 
-
-class Screen:
-    """One destination. It remembers who left a line unfinished."""
-
-    def __init__(self, outlet: Outlet, is_terminal: bool) -> None:
-        self.outlet = outlet
-        self.is_terminal = is_terminal
-        self._open_by: object = None
-
-    def write(self, writer: object, data: bytes) -> None:
-        if self._open_by is not None and self._open_by is not writer:
-            data = b"\n" + data
-        self._open_by = None if data.endswith(b"\n") else writer
-        self.outlet.write(data)
+_COLOURS = {"debug": 2, "info": 1, "warning": 33, "error": 31}
 
 
 class Console:
@@ -36,7 +24,8 @@ class Console:
         same = os.path.samestat(os.fstat(1), os.fstat(2))
         self.err = self.out if same else Screen(Outlet(loop, 2), os.isatty(2))
         self.outlets = {self.out.outlet, self.err.outlet}
-        self.dropped = 0  # bytes that a stalled reader missed
+        self.screens = (self.out, self.err)
+        self._complained: set[int | None] = set()
 
     def debug(self, text: str) -> None:
         self._say("debug", text)
@@ -50,9 +39,18 @@ class Console:
     def error(self, text: str) -> None:
         self._say("error", text)
 
+    def cannot_write(self, path: str, error: OSError) -> None:
+        if error.errno not in self._complained:
+            self._complained.add(error.errno)
+            self.warning(
+                f"cannot write {path} ({error.strerror}); the job goes on, and output that no "
+                "file takes is shown here"
+            )
+
     def _say(self, level: str, text: str) -> None:
         if LOG_LEVELS.index(level) >= self._level:
-            self.err.write(self, f"nodelaunch: {text}\n".encode(errors="backslashreplace"))
+            name = self.err.coloured(b"nodelaunch:", _COLOURS[level])
+            self.err.write(self, name + f" {text}\n".encode(errors="backslashreplace"))
 
     def flush(self, patience: float = math.inf, unless: Callable[[], object] = bool) -> None:
         """Deliver the backlog, but give up on a reader that takes nothing for `patience`."""

@@ -71,6 +71,7 @@ def _become_supervisor(supervise: Callable[[], int]) -> NoReturn:
 
         traceback.print_exc()
     finally:
+        signal.raise_signal(signal.SIGKILL)  # a bug of ours: this has the front clean up
         os._exit(LAUNCH_FAILED)
 
 

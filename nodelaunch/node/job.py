@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
 
 from nodelaunch.host.programs import check_program, check_script
+from nodelaunch.node.logfile import make_log_folder
+from nodelaunch.node.pidfile import save_pid
 from nodelaunch.node.ports import PortClaim
-from nodelaunch.node.state import state_root
+from nodelaunch.node.state import make_job_folder, remove_folder, state_root
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, interpreter, make_plan
 from nodelaunch.plan.spec import Spec
@@ -14,17 +18,58 @@ from nodelaunch.plan.world import DEFAULT_PORT, World, find_world
 
 
 class Job:
-    """This node's part of a job. Making one leaves no trace, so a dry run makes one too."""
+    """This node's part of a job. Until `prepare`, it leaves no trace."""
 
     def __init__(self, spec: Spec, machine: Machine) -> None:
         self.spec, self.machine = spec, machine
         self.world = find_world(spec, machine)
+        self.front = os.getpid()
         self.id = os.urandom(4).hex()
         self.run_id = spec.rdzv_id or (self.id if self.world.nodes == 1 else "none")
         self.state_folder = f"{state_root(machine.environ)}/{machine.host}-{self.id}"
-        self.ports = PortClaim()
+        self.log_folder = self._choose_log_folder()
+        self.warnings: list[str] = []
+        self._ports = PortClaim()
 
-    def check_command(self, plan: Plan) -> None:
+    def plan(self) -> Plan:
+        """Each call claims a port anew."""
+        stamp = time.strftime("%Y%m%d%H%M%S")
+        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp)
+        return make_plan(self.spec, self.machine, self._with_port(self.world), attempt)
+
+    def prepare(self, undo: contextlib.ExitStack) -> None:
+        """Raise any error that can be foreseen, and only then make the job's files."""
+        spec = self.spec
+        self._check_command(self.plan())
+        self._ports.release()  # the claim that lasts must be the supervisor's alone
+        if spec.save_pid:
+            save_pid(spec.save_pid, self.front, undo)
+        if spec.enable_each_rank_log:
+            make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
+        if self.log_folder:
+            make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
+            os.mkdir(self.log_folder, 0o777 if spec.log_dir else 0o700)
+        try:
+            make_job_folder(self.state_folder)
+            undo.callback(remove_folder, self.state_folder)
+        except OSError as error:
+            self.warnings.append(
+                f"cannot use {os.path.dirname(self.state_folder)} ({error.strerror}), so stacks, "
+                "heartbeats and clean will not work; name another folder in NODELAUNCH_STATE_DIR"
+            )
+            self.state_folder = ""
+
+    def _choose_log_folder(self) -> str | None:
+        spec, parent = self.spec, self.spec.log_dir
+        needs_one = spec.duplicate_stdout_filters or spec.duplicate_stderr_filters
+        if not parent and (needs_one or (spec.splits_streams and not spec.enable_each_rank_log)):
+            parent = self.machine.environ.get("TMPDIR") or "/tmp"
+        if not parent or parent == os.devnull:
+            return None
+        name = f"{self.run_id.replace('/', '-')}_{self.machine.host}-{self.id}"
+        return os.path.join(os.path.abspath(parent), name)
+
+    def _check_command(self, plan: Plan) -> None:
         environ = self.machine.environ
         script_at = 2 if self.spec.runs_python else 0
         for script in {rank.command[script_at] for rank in plan.ranks}:
@@ -35,14 +80,10 @@ class Job:
         if self.spec.runs_python:
             check_program(interpreter(self.machine), environ)
 
-    def plan(self) -> Plan:
-        world = self._with_port(self.world)
-        return make_plan(self.spec, self.machine, world, Attempt(self.run_id, self.state_folder))
-
     def _with_port(self, world: World) -> World:
         if not world.master_port:
             preferred = DEFAULT_PORT if self.spec.world_info else None
-            return world._replace(master_port=self.ports.free(preferred))
+            return world._replace(master_port=self._ports.free(preferred))
         if world.first_rank == 0 and not self.spec.dry_run:
-            self.ports.named(world.master_port)
+            self._ports.named(world.master_port)
         return world

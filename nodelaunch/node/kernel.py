@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 
 from nodelaunch.host.processes import Process, read_process
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_RLIMIT_LOCKS = 10
 _libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
 _libc_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
@@ -29,6 +31,27 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the request was made
         os._exit(128 + signal.SIGKILL)
+
+
+def tag_descendants() -> int | None:
+    """Mark every future descendant, so that it can be told even with no launcher left alive.
+
+    The mark is a huge random value for the limit on file locks, which Linux has not enforced
+    since 2.4. Unlike a variable or a session, it survives exec, setsid and a cleared environment.
+    """
+    tag = 1 << 61 | int.from_bytes(os.urandom(7), "big")
+    try:
+        resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    except (OSError, ValueError):
+        return None
+    return tag
+
+
+def tag_of(pid: int) -> int | None:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except OSError:
+        return None
 
 
 def send_signal(process: Process, signum: int) -> bool:

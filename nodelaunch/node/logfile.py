@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 
@@ -23,25 +24,66 @@ def make_log_folder(path: str, flag: str) -> None:
 
 
 class LogFile:
-    def __init__(self, path: str, warn: Callable[[str], object]) -> None:
-        self.path = path
-        self._warn = warn
-        self._failing = False
+    """At `max_size` bytes, the file becomes NAME.1, then NAME.2, and a new one starts."""
+
+    def __init__(
+        self,
+        path: str,
+        on_error: Callable[[str, OSError], object],
+        max_size: int | None = None,
+        keep: int | None = None,
+    ) -> None:
+        self._path, self._on_error, self._max_size, self._keep = path, on_error, max_size, keep
         self._fd: int | None = None
+        self._size = self._pieces = 0
+        self._at_line_start = True
         self.write(b"")
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes) -> bytes:
+        """Returns what could not be written. Each call tries again: space may have been freed."""
         try:
-            if self._fd is None:
-                self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            fd = self._open()
             while data:
-                data = data[os.write(self._fd, data) :]
+                if room := self._room_for(data):
+                    written = os.write(fd, data[:room])
+                    self._size += written
+                    self._at_line_start = data[written - 1] == ord("\n")
+                    data = data[written:]
+                else:
+                    self._rotate()
+                    fd = self._open()
         except OSError as error:
-            if not self._failing:
-                self._failing = True
-                self._warn(f"cannot write {self.path} ({error.strerror}); the job goes on")
+            self._on_error(self._path, error)
+        return data
 
     def close(self) -> None:
         if self._fd is not None:
-            os.close(self._fd)
+            with contextlib.suppress(OSError):  # NFS reports a full disk here
+                os.close(self._fd)
             self._fd = None
+
+    def _open(self) -> int:
+        if self._fd is None:
+            self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        return self._fd
+
+    def _room_for(self, data: bytes) -> int:
+        """How much of `data` belongs in this piece: whole lines, unless one is too long."""
+        if not self._max_size:
+            return len(data)
+        room = self._max_size - self._size
+        if not self._at_line_start and 0 <= data.find(b"\n") < room + self._max_size:
+            room = max(room, data.find(b"\n") + 1)  # finish the line that was begun
+        if len(data) <= room:
+            return len(data)
+        whole_lines = data.rfind(b"\n", 0, max(room, 0)) + 1
+        return whole_lines or (0 if self._size and self._at_line_start else max(room, 0))
+
+    def _rotate(self) -> None:
+        self.close()
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self._path, f"{self._path}.{self._pieces + 1}")
+        self._size, self._pieces, self._at_line_start = 0, self._pieces + 1, True
+        if self._keep is not None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._path}.{self._pieces - self._keep}")

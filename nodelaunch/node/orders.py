@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Callable, Collection
 
 from nodelaunch.node.loop import Loop
@@ -33,12 +34,18 @@ class Orders:
         self.stop_signal: int = signal.SIGTERM
         self.hurry = False  # a second Ctrl-C: skip the grace
         self.suspended = False
+        self._resumed_at = 0.0
         self.forward: Callable[[int], object] = lambda signum: None
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
         self._forwarded = set[int](FORWARDED).difference(stopping)
         self._interrupts = 0
         loop.watch(line, self._read_line)
         loop.on_signals({*signals, signal.SIGCHLD}, self._on_own_signal)
+
+    @property
+    def suspended_at(self) -> float:
+        """When the job last stood still at the user's or the scheduler's wish."""
+        return time.monotonic() if self.suspended else self._resumed_at
 
     def end_job(self, cause: Cause, signum: int = signal.SIGTERM) -> None:
         if not self.stop:
@@ -57,6 +64,7 @@ class Orders:
             self.suspended = True
             self._tree.signal_all(signal.SIGSTOP)
         elif signum == signal.SIGCONT:
+            self._resumed_at = time.monotonic()
             if self.suspended:
                 self.suspended = False
                 self._tree.signal_all(signal.SIGCONT)
@@ -82,5 +90,7 @@ class Orders:
         # on what is safe to do twice keeps one signal from counting as two.
         if signum == signal.SIGCHLD:
             self._tree.reap()
-        elif signum not in (*self._forwarded, signal.SIGTSTP, signal.SIGCONT):
+        elif signum == signal.SIGCONT:
+            self.obey(signum)
+        elif signum not in (*self._forwarded, signal.SIGTSTP):
             self._stop_for(signum)

@@ -16,9 +16,9 @@ def save_pid(number: int, pid: int, undo: contextlib.ExitStack) -> None:
     if holder.isdigit() and read_process(int(holder)):
         raise LaunchError(f"--save_pid: {path} belongs to pid {holder}; choose another number")
     try:
-        _remove(path)
+        _remove(path, holder)
         with open(path, "x") as file:  # never through a link that someone has put there
-            undo.callback(_remove, path)
+            undo.callback(_remove, path, str(pid))
             file.write(str(pid))
     except OSError as error:
         raise LaunchError(
@@ -26,6 +26,7 @@ def save_pid(number: int, pid: int, undo: contextlib.ExitStack) -> None:
         ) from None
 
 
-def _remove(path: str) -> None:
+def _remove(path: str, holder: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+        if read_text(path) == holder:
+            os.unlink(path)

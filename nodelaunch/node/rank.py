@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import json
+import os
 import resource
 import signal
 import time
+from typing import Any
 
 from nodelaunch.host.processes import Process, catches
 from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.stream import Stream
+from nodelaunch.node.state import LiveRank
+from nodelaunch.node.stream import TAIL, Stream
 from nodelaunch.plan.ranks import RankPlan
 from nodelaunch.report.outcome import RankEnd
 
@@ -26,6 +30,7 @@ class Rank:
         for stream in self.streams:
             stream.drain()
         self.end = self.state()._replace(
+            **self._recorded_error(),
             code=code,
             peak_memory=usage.ru_maxrss * 1024,
             cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
@@ -49,6 +54,38 @@ class Rank:
             stderr_time=now - (time.monotonic() - err.written_at),
             stdout=out.tail,
         )
+
+    @property
+    def live(self) -> LiveRank:
+        return LiveRank(self.plan.rank, *self.process.identity, self.plan.state_file)
+
+    def last_beat(self) -> float:
+        """When it last called heartbeat(); 0 if it never has."""
+        try:
+            with open(f"{self.plan.state_file}.beat", "rb") as file:
+                return int.from_bytes(file.read(8), "little") / 1e9
+        except OSError:
+            return 0
+
+    def progress_at(self) -> float:
+        return self.last_beat() or max(stream.written_at for stream in self.streams)
+
+    def excused_at(self) -> float:
+        """When it last waited for a slow reader, or for a person at a debugger's prompt."""
+        out, err = self.streams
+        prompted = any(prompt in out.tail[-200:] for prompt in (b"(Pdb) ", b"ipdb> "))
+        return max(out.held_at, err.held_at, out.written_at if prompted else 0)
+
+    def _recorded_error(self) -> dict[str, Any]:
+        """What torch's @record has written stands in for the rank's stderr."""
+        path = self.plan.env["TORCHELASTIC_ERROR_FILE"]
+        try:
+            with open(path, "rb") as file:
+                message = json.loads(file.read(1 << 20))["message"]
+            text = message if isinstance(message, str) else message["extraInfo"]["py_callstack"]
+            return {"stderr": text.encode()[-TAIL:], "stderr_time": os.path.getmtime(path)}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return {}
 
     def ask_to_stop(self, signum: int) -> None:
         # Unhandled, these two would end it with no checkpoint, or with a core file.

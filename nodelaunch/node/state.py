@@ -1,11 +1,45 @@
-"""The folder in which a running job keeps its private files."""
+"""The private folder in which a running job describes itself, for `stacks` and `clean`."""
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import json
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nodelaunch.host.processes import Process, is_alive
+from nodelaunch.host.sysfs import list_folder, read_text
+
+VERSION = 1
+
+
+class LiveRank(NamedTuple):
+    rank: int
+    pid: int
+    started: int
+    state_file: str  # the start of the names of its files here
+
+
+class LiveJob(NamedTuple):
+    id: str
+    folder: str
+    script: str
+    tag: int | None  # see kernel.tag_descendants
+    launchers: tuple[Process, ...]  # the front, then the supervisor
+    ranks: tuple[LiveRank, ...] = ()
+
+    @property
+    def is_running(self) -> bool:
+        return any(map(is_alive, self.launchers))
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):  # the job matters more than its description
+            launchers = [process.identity for process in self.launchers]
+            fields = {**self._asdict(), "launchers": launchers}
+            write_json(f"{self.folder}/job.json", {"version": VERSION, "place": _place(), **fields})
 
 
 def state_root(environ: Mapping[str, str]) -> str:
@@ -13,15 +47,63 @@ def state_root(environ: Mapping[str, str]) -> str:
     return os.path.abspath(environ.get("NODELAUNCH_STATE_DIR") or f"/tmp/nodelaunch-{os.getuid()}")
 
 
+def _place() -> Sequence[str]:
+    """Within one of these, a pid and a start time name one process."""
+    boot = read_text("/proc/sys/kernel/random/boot_id")
+    return [os.uname().nodename, boot, os.readlink("/proc/self/ns/pid")]
+
+
+def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
+    """This user's jobs on this host: those that run, and those that were destroyed."""
+    root, jobs = state_root(environ), []
+    for name in list_folder(root) if _is_ours(root) else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(read_text(f"{root}/{name}/job.json"))
+            if fields["version"] == VERSION and fields["place"] == _place():
+                launchers = tuple(Process(*identity) for identity in fields["launchers"])
+                ranks = tuple(LiveRank(*rank) for rank in fields["ranks"])
+                described = (fields["id"], f"{root}/{name}", fields["script"], fields["tag"])
+                jobs.append(LiveJob(*described, launchers, ranks))
+    return jobs
+
+
+def make_job_folder(path: str) -> None:
+    make_private(os.path.dirname(path))
+    os.mkdir(path, 0o700)
+    # Held for life: systemd-tmpfiles spares a locked folder, however long the job runs.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 def make_private(path: str) -> None:
     """Create the folder, or check that the one that is there is ours alone."""
     with contextlib.suppress(FileExistsError):
         os.makedirs(path, 0o700)
-    found = os.lstat(path)
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+    if not _is_ours(path):
         raise PermissionError(0, "it is not a folder of yours", path)
-    if found.st_mode & 0o077:
+    if os.stat(path).st_mode & 0o077:
         os.chmod(path, 0o700)
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+
+
+def write_json(path: str, value: object) -> None:
+    """A reader sees the whole file or none."""
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(partial, "w") as file:
+            file.write(json.dumps(value) + "\n")
+        os.replace(partial, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
 
 
 def remove_folder(path: str) -> None:

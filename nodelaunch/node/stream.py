@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
-from nodelaunch.node.console import Console, Screen
 from nodelaunch.node.logfile import LogFile
 from nodelaunch.node.loop import Loop, Timer
 from nodelaunch.node.outlet import BACKLOG
+from nodelaunch.node.screen import Screen
+from nodelaunch.plan.output import TIME, Route
 
 BLOCK = 1 << 16
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
 TAIL = 1 << 15
 IDLE = 0.5  # how long an unfinished line waits for its end
+ECHO_IDLE = 0.02  # the same for a rank that someone may be typing at
 STALLED = 1.0  # a reader that takes nothing for so long no longer holds up a stopping rank
+_CYAN = 36
 
 
 class Stream:
     def __init__(
-        self, loop: Loop, console: Console, fd: int, screen: Screen | None, logs: Sequence[LogFile]
+        self, loop: Loop, fd: int, route: Route, screen: Screen, log: Callable[[str], LogFile]
     ) -> None:
         self.tail = b""  # the last output, for the report
         self.written_at = 0.0  # on the monotonic clock
-        self._loop, self._console, self._fd = loop, console, fd
-        self._screen, self._logs = screen, logs
+        self.dropped = 0  # bytes that a stalled reader missed
+        self._loop, self._fd, self._route, self._screen = loop, fd, route, screen
+        self._logs = [log(path) for path in route.files]
+        self._matches = log(route.matches_file) if route.matches_file else None
+        self._prefix = os.fsencode(route.prefix)
         self._unfinished = bytearray()
-        self._idle: Timer | None = None
-        self._paused = self._stopping = self._closed = False
+        self._idle = ECHO_IDLE if os.isatty(fd) else IDLE
+        self._timer: Timer | None = None
+        self._resumed_at = 0.0
+        self._paused = self._stopping = self._closed = self._spilling = False
         os.set_blocking(fd, False)
         loop.watch(fd, self._on_readable)
+
+    @property
+    def held_at(self) -> float:
+        """When a slow reader last kept the rank from writing."""
+        return time.monotonic() if self._paused else self._resumed_at
 
     def keep_moving(self) -> None:
         """The rank is being stopped: a stalled reader must not keep it from its checkpoint."""
@@ -40,22 +54,26 @@ class Stream:
 
     def drain(self) -> None:
         """Take what is in the pipe now. Waits for nothing, as a survivor may hold it open."""
-        if not self._closed:
+        if self._closed:
+            return
+        left = 2 * BLOCK  # more than a pty holds
+        with contextlib.suppress(OSError):
             left = fcntl.fcntl(self._fd, fcntl.F_GETPIPE_SZ)
-            while left > 0 and (size := self._read()):
-                left -= size
+        while left > 0 and (size := self._read()):
+            left -= size
 
     def close(self) -> None:
         if self._closed:
             return
-        self._closed = True
-        self._show_unfinished()
+        self._closed, self._paused = True, False
+        self._pass_on_unfinished()
+        self._screen.leave(self)
         self._loop.forget(self._fd)
         os.close(self._fd)
 
     def _on_readable(self) -> None:
-        outlet = self._screen.outlet if self._screen else None
-        if outlet and outlet.full and not self._is_dropping():
+        outlet = self._screen.outlet
+        if outlet.full and (self._route.console or self._spilling) and not self._is_dropping():
             self._paused = True
             self._loop.forget(self._fd)
             outlet.waiting.append(self._resume)
@@ -65,12 +83,11 @@ class Stream:
             self._read()
 
     def _resume(self) -> None:
-        if self._paused and not self._closed:
-            self._paused = False
+        if self._paused:
+            self._paused, self._resumed_at = False, time.monotonic()
             self._loop.watch(self._fd, self._on_readable)
 
     def _is_dropping(self) -> bool:
-        assert self._screen
         return self._stopping and time.monotonic() - self._screen.outlet.moved_at >= STALLED
 
     def _read(self) -> int:
@@ -78,47 +95,66 @@ class Stream:
             data = os.read(self._fd, BLOCK)
         except BlockingIOError:
             return 0
+        except OSError:  # how a pty ends
+            data = b""
         if not data:
             self.close()
             return 0
         self.written_at = time.monotonic()
         self.tail = data[-TAIL:] if len(data) >= TAIL else (self.tail + data)[-TAIL:]
-        for log in self._logs:
-            log.write(data)
-        if self._screen:
-            self._show_lines(data)
+        unwritten = [log.write(data) for log in self._logs]
+        # What no file could take goes to the console, where it may yet be kept.
+        self._spilling = bool(unwritten) and all(unwritten) and not self._route.console
+        if self._spilling:
+            self._show(min(unwritten, key=len))
+        if self._route.console or self._matches:
+            self._cut_into_lines(data)
         return len(data)
 
-    def _show_lines(self, data: bytes) -> None:
+    def _cut_into_lines(self, data: bytes) -> None:
         end = data.rfind(b"\n") + 1
+        if data.find(b"\r", end, len(data) - 1) >= 0:  # a progress bar: show it now
+            end = len(data)
         if end:
-            self._show(b"".join((self._unfinished, memoryview(data)[:end])))
+            self._pass_on(b"".join((self._unfinished, memoryview(data)[:end])))
             self._unfinished.clear()
         self._unfinished += data[end:]
         if len(self._unfinished) > LONGEST_LINE:
-            self._show_unfinished()
-        elif self._unfinished and not self._idle:
-            self._idle = self._loop.after(IDLE, self._on_idle)
+            self._pass_on_unfinished()
+        elif self._unfinished and not self._timer:
+            self._timer = self._loop.after(self._idle, self._on_idle)
 
     def _on_idle(self) -> None:
-        self._idle = None
+        self._timer = None
         if not self._unfinished:
             return
-        # While we are not reading, the line's end may well be waiting in the pipe.
-        wait = IDLE if self._paused else self.written_at + IDLE - time.monotonic()
+        # While we were not reading, the line's end may well have been waiting in the pipe.
+        wait = max(self.written_at, self.held_at) + self._idle - time.monotonic()
         if wait > 0:
-            self._idle = self._loop.after(wait, self._on_idle)
+            self._timer = self._loop.after(wait, self._on_idle)
         else:
-            self._show_unfinished()
+            self._pass_on_unfinished()
 
-    def _show_unfinished(self) -> None:
+    def _pass_on_unfinished(self) -> None:
         if self._unfinished:
-            self._show(bytes(self._unfinished))
+            self._pass_on(bytes(self._unfinished))
             self._unfinished.clear()
 
+    def _pass_on(self, data: bytes) -> None:
+        if self._matches:
+            needles = [os.fsencode(needle) for needle in self._route.needles]
+            found = [ln for ln in data.splitlines() if any(needle in ln for needle in needles)]
+            self._matches.write(b"".join(self._timed_prefix() + line + b"\n" for line in found))
+        if self._route.console:
+            self._show(data)
+
     def _show(self, data: bytes) -> None:
-        assert self._screen
         if self._screen.outlet.backlog > 4 * BACKLOG and self._is_dropping():
-            self._console.dropped += len(data)
+            self.dropped += len(data)
         else:
-            self._screen.write(self, data)
+            self._screen.write(self, data, self._screen.coloured(self._timed_prefix(), _CYAN))
+
+    def _timed_prefix(self) -> bytes:
+        if TIME not in self._route.prefix:
+            return self._prefix
+        return self._prefix.replace(TIME.encode(), time.strftime("%Y-%m-%d %H:%M:%S").encode())

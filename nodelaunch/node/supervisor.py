@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import resource
 import signal
 import time
 
 from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.host.memory import read_memory
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
 from nodelaunch.node.rank import Rank
-from nodelaunch.node.spawn import spare_descriptors, spawn
+from nodelaunch.node.spawn import spare_descriptors
+from nodelaunch.node.starting import reset_state, start_program
 from nodelaunch.node.stopping import stop_tree
+from nodelaunch.node.watchdog import Watchdog
 from nodelaunch.node.wiring import Wiring
 from nodelaunch.plan.ranks import Plan, RankPlan
 from nodelaunch.report.blame import blame, doubt
+from nodelaunch.report.explain import Evidence, explain
 from nodelaunch.report.outcome import Cause, Outcome
 
 
 class Supervisor:
     def __init__(self, node: Node, plan: Plan) -> None:
         self._node, self._plan = node, plan
-        self._wiring = Wiring(node.spec, node.loop, node.console)
+        self._wiring = Wiring(node)
         self._ranks: list[Rank] = []
         self._running = 0
         self._failed = False
@@ -32,8 +35,12 @@ class Supervisor:
     def run(self) -> Outcome:
         node, started = self._node, time.time()
         node.orders.forward = self._forward
+        node.journal.planned(self._plan)
+        memory_before = read_memory()
         self._start_ranks()
-        node.loop.run_until(lambda: self._told_to_stop() or self._failed or not self._running)
+        node.describe(self._ranks)
+        self._await_end()
+        evidence = Evidence(self._plan.world, memory_before, read_memory())
         if self._failed:
             self._await_true_cause()
         elif not self._told_to_stop():
@@ -54,7 +61,22 @@ class Supervisor:
         ends = tuple(rank.state() for rank in self._ranks)
         if self._failed and not cause:
             cause = blame(ends)
-        return Outcome(cause, ends, tuple(survivors), started, time.time())
+        if cause:
+            cause = explain(cause, ends, evidence)
+        number = self._plan.attempt.number
+        outcome = Outcome(cause, ends, tuple(survivors), started, time.time(), number)
+        node.journal.attempt_ended(outcome)
+        return outcome
+
+    def _await_end(self) -> None:
+        def on_hang(cause: Cause) -> None:
+            self._cause = cause
+
+        node = self._node
+        watchdog = Watchdog(node, self._ranks, on_hang) if node.spec.watches_for_hangs else None
+        node.loop.run_until(lambda: self._told_to_stop() or self._failed or not self._running)
+        if watchdog:
+            watchdog.cancel()
 
     def _told_to_stop(self) -> bool:
         return bool(self._cause or self._node.orders.stop)
@@ -73,26 +95,23 @@ class Supervisor:
             self._cause = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
 
     def _start(self, plan: RankPlan) -> None:
-        with contextlib.suppress(OSError):
-            os.makedirs(plan.folder, exist_ok=True)
-        rank, stdio = self._wiring.connect(plan)
-        cpus = plan.binding.cpus if plan.binding and not plan.numactl else None
-        try:
-            pid = spawn(plan.argv, {**self._node.machine.environ, **plan.env}, stdio, cpus)
-        finally:
-            for fd in stdio:
-                os.close(fd)
+        reset_state(self._node.spec, plan)
+        with contextlib.ExitStack() as closing:
+            rank, stdio = self._wiring.connect(plan, closing)
+            pid = start_program(self._node.spec, plan, self._node.machine.environ, stdio)
         self._adopt(rank, pid)
 
     def _adopt(self, rank: Rank, pid: int) -> None:
         def on_exit(code: int, usage: resource.struct_rusage) -> None:
             rank.on_exit(code, usage)
+            self._node.journal.rank_ended(rank.state())
             self._running -= 1
             self._failed |= code != 0 and not rank.sent
 
         rank.process = self._node.tree.adopt(pid, on_exit)
         self._ranks.append(rank)
         self._running += 1
+        self._node.journal.note("start", rank=rank.plan.rank, pid=pid)
         self._node.console.debug(f"rank {rank.plan.rank} is pid {pid}")
         if self._node.orders.suspended:
             send_signal(rank.process, signal.SIGSTOP)

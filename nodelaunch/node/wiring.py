@@ -1,38 +1,44 @@
-"""Connects the ranks of one attempt to the console and their log files."""
+"""Connects the ranks of one attempt to stdin, the console and their log files."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import time
 
-from nodelaunch.node.console import Console
 from nodelaunch.node.logfile import LogFile
-from nodelaunch.node.loop import Loop
+from nodelaunch.node.node import Node
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.spawn import Stdio
 from nodelaunch.node.stream import Stream
+from nodelaunch.node.terminal import open_pty
 from nodelaunch.plan.ranks import RankPlan
-from nodelaunch.plan.spec import Spec
 
 
 class Wiring:
-    def __init__(self, spec: Spec, loop: Loop, console: Console) -> None:
-        self._spec, self._loop, self._console = spec, loop, console
-        self._stamp = time.strftime("%Y%m%d%H%M%S")
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._logs: dict[str, LogFile] = {}
         self.streams: list[Stream] = []
 
-    def connect(self, plan: RankPlan) -> tuple[Rank, Stdio]:
-        """The rank, and the descriptors for its process, which the caller must close."""
-        logs = []
-        if folder := self._spec.enable_each_rank_log:
-            logs.append(self._log(f"{folder}/{self._stamp}_rank{plan.rank}.log"))
-        ends = [os.dup(0) if plan.rank == 0 else os.open(os.devnull, os.O_RDONLY)]
-        for screen in (self._console.out, self._console.err):
-            reader, writer = os.pipe()
+    def connect(self, plan: RankPlan, closing: contextlib.ExitStack) -> tuple[Rank, Stdio]:
+        """The rank, and the descriptors for its process, which `closing` will close."""
+        spec, console = self._node.spec, self._node.console
+        if plan.folder:
+            with contextlib.suppress(OSError):  # its log files will say so
+                os.makedirs(plan.folder, exist_ok=True)
+        has_stdin = plan.rank == spec.stdin_rank
+        ends = [os.dup(0) if has_stdin else os.open(os.devnull, os.O_RDONLY)]
+        closing.callback(os.close, ends[0])
+        # Line editing needs stdout to be a terminal too. That invites colour codes, so where it
+        # is also logged, the user has to ask.
+        typed_at = has_stdin and console.out.is_terminal and os.isatty(0)
+        typed_at &= "stdin_rank" in spec.given or not plan.routes[0].files
+        openers = (open_pty if typed_at else os.pipe, os.pipe)
+        for opener, route, screen in zip(openers, plan.routes, console.screens, strict=True):
+            reader, writer = opener()
+            closing.callback(os.close, writer)
             ends.append(writer)
-            shown = None if logs else screen
-            self.streams.append(Stream(self._loop, self._console, reader, shown, logs))
+            self.streams.append(Stream(self._node.loop, reader, route, screen, self._log))
         return Rank(plan, *self.streams[-2:]), (ends[0], ends[1], ends[2])
 
     def close(self) -> None:
@@ -41,8 +47,13 @@ class Wiring:
             stream.close()
         for log in self._logs.values():
             log.close()
+        if dropped := sum(stream.dropped for stream in self.streams):
+            self._node.console.warning(
+                f"{dropped:,} bytes of output were dropped: its reader had stalled"
+            )
 
     def _log(self, path: str) -> LogFile:
         if path not in self._logs:
-            self._logs[path] = LogFile(path, self._console.warning)
+            spec, console = self._node.spec, self._node.console
+            self._logs[path] = LogFile(path, console.cannot_write, spec.log_max_size, spec.log_keep)
         return self._logs[path]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
@@ -15,6 +16,7 @@ from nodelaunch.plan.devices import (
     visible_devices,
 )
 from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.output import Route, route_output
 from nodelaunch.plan.ranges import counted, format_ranges, name_ranks
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import World, ranks_for
@@ -29,7 +31,9 @@ class RankPlan(NamedTuple):
     devices: tuple[str, ...]
     binding: Binding | None
     numactl: str | None  # without it, the affinity call applies the binding
-    folder: str  # for this rank's files
+    folder: str  # for its logs and error.json; empty if there is none
+    state_file: str  # the start of the names of its private files; likewise
+    routes: tuple[Route, Route]
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -43,7 +47,9 @@ class Attempt(NamedTuple):
     """What tells one start of the ranks from another."""
 
     run_id: str
-    folder: str  # the job's, on this node
+    state_folder: str  # empty if there is none
+    log_folder: str | None = None
+    stamp: str = ""  # the time, for file names
     number: int = 0
 
 
@@ -65,11 +71,19 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
     owned = {local: tuple(devices[index] for index in slot) for local, slot in slots.items()}
     bindings = _bindings(spec, machine, world, owned, warnings)
 
+    base = attempt.log_folder or attempt.state_folder
+    logs = attempt.log_folder and f"{attempt.log_folder}/attempt_{attempt.number}"
+    warnings += _doubts(spec, world)
+
     ranks = []
     for rank, local_rank in enumerate(world.local_ranks, world.first_rank):
-        folder = f"{attempt.folder}/attempt_{attempt.number}/{local_rank}"
+        folder = base and f"{base}/attempt_{attempt.number}/{local_rank}"
+        state_file = attempt.state_folder and f"{attempt.state_folder}/{local_rank}"
         env = {**shared, "RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_rank)}
-        env["TORCHELASTIC_ERROR_FILE"] = f"{folder}/error.json"
+        env["TORCHELASTIC_ERROR_FILE"] = folder and f"{folder}/error.json"
+        env["NODELAUNCH_RANK_STATE"] = state_file
+        if "stdin_rank" in spec.given and rank != spec.stdin_rank:
+            env["PYTHONBREAKPOINT"] = "0"  # with no stdin, a debugger would end the rank
         slot = slots[local_rank]
         if spec.virtual_local_rank or _has_own_gpus(world):
             own = owned[local_rank] or (() if CUDA in machine.environ else (str(local_rank),))
@@ -92,9 +106,23 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
                 binding=binding,
                 numactl=machine.numactl.path,
                 folder=folder,
+                state_file=state_file,
+                routes=route_output(spec, world, rank, local_rank, logs, attempt.stamp),
             )
         )
     return Plan(world, attempt, tuple(ranks), tuple(warnings))
+
+
+def _doubts(spec: Spec, world: World) -> Iterator[str]:
+    for flag, size in (("ranks_filter", world.size), ("local_ranks_filter", world.local_size)):
+        if min(spec.parsed.get(flag) or [0]) >= size:
+            yield f"{spec.spelled(flag)} hides every rank, as there are only {size}"
+    if (spec.stdin_rank or 0) >= world.size:
+        yield f"{spec.spelled('stdin_rank')} names no rank, as there are only {world.size}"
+    if world.nodes > 1 and world.master_addr == "127.0.0.1" and "master_addr" not in spec.given:
+        yield "the master address is 127.0.0.1, which other hosts cannot reach; see --master_addr"
+    if world.size > len(world.local_ranks) and spec.hang_timeout:
+        yield "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
 
 
 def interpreter(machine: Machine) -> str:
@@ -123,6 +151,8 @@ def _job_variables(spec: Spec, machine: Machine, world: World, attempt: Attempt)
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if not spec.no_stack_hook:
+        defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
     if world.local_size > 1:
         defaults["OMP_NUM_THREADS"] = 1
     values.update({name: value for name, value in defaults.items() if name not in machine.environ})

@@ -14,6 +14,7 @@ _world = Group("Ranks and nodes")
 _program = Group("The program")
 _placement = Group("Devices and cores")
 _output = Group("Output and logs")
+_hangs = Group("Hangs")
 _stopping = Group("Stopping")
 _rendezvous = Group("Rendezvous")
 _idle = Group("Accepted for torchrun's sake, with no effect")
@@ -78,16 +79,67 @@ class Spec(Options):
     no_smt = _placement.switch("When binding, use one hardware thread of each core.")
     no_memory_binding = _placement.switch("When binding, leave memory unbound.")
 
-    enable_each_rank_log = _output.value(
-        "DIR",
-        values.unless_none,
+    log_dir = _output.value(
+        "DIR", str, None, "Keep each rank's output, and the run record, under DIR.", pet=True
+    )
+    redirects = _output.value(
+        "STREAMS",
+        values.stream_choice,
         None,
-        "Send each rank's output to DIR/<time>_rank<N>.log instead.",
+        "Send these to files only: 1 stdout, 2 stderr, 3 both; or by local rank, 0:1,1:3.",
+        aliases=["-r"],
+        pet=True,
+    )
+    tee = _output.value(
+        "STREAMS",
+        values.stream_choice,
+        None,
+        "Send these to files, and with a prefix to the console. Alone, it means both.",
+        aliases=["-t"],
+        bare="3",
+        pet=True,
+    )
+    enable_each_rank_log = _output.value(
+        "DIR", values.unless_none, None, "Send each rank's output to DIR/<time>_rank<N>.log only."
+    )
+    log_prefix = _output.value(
+        "TEMPLATE",
+        values.prefix_template,
+        None,
+        "Start each console line so: ${host}, ${rank}, ${local_rank}, ${role_name}, ${time}.",
+        variables=["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"],
+    )
+    ranks_filter = _output.value(
+        "RANKS", values.rank_set, None, "Show only these ranks on the console, such as 0,last."
+    )
+    local_ranks_filter = _output.value(
+        "RANKS", values.rank_set, None, "The same by local rank, on every node.", pet=True
+    )
+    duplicate_stdout_filters = _output.value(
+        "A,B", values.needles, None, "Copy lines with A or B to filtered_stdout.log.", pet=True
+    )
+    duplicate_stderr_filters = _output.value(
+        "A,B", values.needles, None, "Copy lines with A or B to filtered_stderr.log.", pet=True
+    )
+    log_max_size = _output.value("SIZE", values.size, None, "Rotate log files at this size: 100M.")
+    log_keep = _output.value(
+        "N", integer(0, 10**9), None, "Keep only N rotated pieces of each file. Default: all."
+    )
+    stdin_rank = _output.value(
+        "RANK", values.rank_or_none, 0, "The rank that has stdin, or none. Default: 0."
     )
     log_level = _output.value(
         "LEVEL", one_of(*LOG_LEVELS), "info", f"The launcher's own words: {', '.join(LOG_LEVELS)}."
     )
     quiet = _output.switch("The same as --log_level error.", aliases=["-q"])
+
+    hang_timeout = _hangs.value(
+        "SECONDS", seconds, 0.0, "After so long without progress, show stacks and exit 124."
+    )
+    first_progress_timeout = _hangs.value(
+        "SECONDS", seconds, 0.0, "The same, until the first progress. Default: --hang_timeout."
+    )
+    no_stack_hook = _hangs.switch("Put nothing into the ranks; stacks then need py-spy.")
 
     grace = _stopping.value(
         "SECONDS",
@@ -126,6 +178,16 @@ class Spec(Options):
     )
     event_log_handler = _idle.value("null", values.null_handler, None, "See --log_dir.", pet=True)
 
+    logs_specs = _idle.value("default", values.default_logs_specs, None, "See --log_dir.", pet=True)
+
+    @property
+    def splits_streams(self) -> bool:
+        return any(any(choice.values()) for choice in (self.tee, self.redirects) if choice)
+
+    @property
+    def watches_for_hangs(self) -> bool:
+        return bool(self.hang_timeout or self.first_progress_timeout)
+
     @property
     def is_torchrun(self) -> bool:
         """Whether the world is described in torchrun's terms, with torchrun's defaults."""
@@ -150,6 +212,8 @@ class Spec(Options):
             idle |= {"master_addr", "master_port"} if self.rdzv_endpoint[1] else {"master_addr"}
         if not self.binds:
             idle |= {"no_smt", "no_memory_binding"}
+        if not self.log_max_size:
+            idle.add("log_keep")
         return [f"--{name}" for name in self.given if name in idle]
 
     def check(self) -> None:

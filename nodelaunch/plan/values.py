@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
 from nodelaunch.plan.options import integer, nonempty
+from nodelaunch.plan.ranges import parse_ranges
 from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES
+
+EVERY_RANK = -1
+LAST = -1
 
 
 def unless_none(text: str) -> str | None:
@@ -73,4 +78,56 @@ def signal_numbers(text: str) -> frozenset[int]:
 def null_handler(text: str) -> str:
     if text != "null":
         raise ValueError("torch's handlers do not run here, so use --log_dir; expected null")
+    return text
+
+
+def stream_choice(text: str) -> dict[int, int]:
+    """torchrun's bits, 1 for stdout and 2 for stderr: for every rank, or by local rank."""
+    if re.fullmatch("[0-3]", text):
+        return {EVERY_RANK: int(text)}
+    if not re.fullmatch("[0-9]{1,9}:[0-3](,[0-9]{1,9}:[0-3])*", text):
+        raise ValueError("expected 1 (stdout), 2 (stderr), 3 (both), or by local rank: 0:1,1:3")
+    return {int(pair[:-2]): int(pair[-1]) for pair in text.split(",")}
+
+
+def rank_set(text: str) -> frozenset[int]:
+    parts = {part.strip() for part in text.split(",")} - {""}
+    try:
+        numbers = parse_ranges(",".join(parts - {"last"})) if parts - {"last"} else ()
+    except ValueError:
+        raise ValueError("expected ranks such as 0,4-7,last") from None
+    return frozenset(numbers).union([LAST] if "last" in parts else [])
+
+
+def rank_or_none(text: str) -> int | None:
+    return None if text == "none" else integer(0, MAX_NODES * MAX_LOCAL_RANKS)(text)
+
+
+def needles(text: str) -> tuple[str, ...]:
+    """Two commas stand for one within a needle."""
+    return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(",") if part)
+
+
+def prefix_template(text: str) -> str:
+    """Brings $rank to the form ${rank}."""
+    known = ("host", "rank", "local_rank", "role_name", "time")
+
+    def normal(field: re.Match[str]) -> str:
+        if (field[1] or field[2]) not in known:
+            raise ValueError("expected fields among " + ", ".join(f"${{{n}}}" for n in known))
+        return f"${{{field[1] or field[2]}}}"
+
+    return re.sub(r"\$(?:\{(\w+)\}|([a-z_]+))", normal, text)
+
+
+def size(text: str) -> int:
+    match = re.fullmatch(r"([1-9][0-9]{0,14}) ?([KMGT]?)I?B?", text.upper())
+    if not match:
+        raise ValueError("expected a size such as 100M or 2G")
+    return int(match[1]) << 10 * " KMGT".index(match[2] or " ")
+
+
+def default_logs_specs(text: str) -> str:
+    if text != "default":
+        raise ValueError("plug-ins do not run here, so use --log_dir and --tee; expected default")
     return text

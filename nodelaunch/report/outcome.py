@@ -28,7 +28,7 @@ class RankEnd(NamedTuple):
 class Cause(NamedTuple):
     """Why an attempt ended, when not in success."""
 
-    kind: str  # "rank", "signal" or "launch"
+    kind: str  # "rank", "hang", "signal" or "launch"
     status: int
     summary: str
     time: float
@@ -37,6 +37,7 @@ class Cause(NamedTuple):
     pid: int | None = None
     error: str = ""  # the rank's own last words
     secondhand: bool = False  # they only say that a peer was lost
+    notes: tuple[str, ...] = ()  # what it means, and what to do
 
     @staticmethod
     def now(kind: str, status: int, summary: str) -> Cause:
@@ -49,6 +50,7 @@ class Outcome(NamedTuple):
     survivors: tuple[Process, ...]
     started: float
     ended: float
+    attempt: int
 
     @property
     def status(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from nodelaunch.plan.ranges import format_ranges
 from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.report.records import rank_fields
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -23,17 +24,6 @@ def plan_table(ranks: Iterable[RankPlan]) -> str:
         placement = (",".join(rank.devices), format_ranges(cpus), format_ranges(nodes))
         rows.append((rank.rank, rank.host, *(p or "-" for p in placement), shlex.join(rank.argv)))
     return table(rows)
-
-
-def rank_fields(rank: RankPlan) -> dict[str, object]:
-    return {
-        "rank": rank.rank,
-        "local_rank": rank.local_rank,
-        "host": rank.host,
-        "argv": rank.argv,
-        "env": rank.env,
-        "cpus": rank.binding.cpus if rank.binding else None,
-    }
 
 
 def plan_json(ranks: Iterable[RankPlan]) -> str:

@@ -24,3 +24,17 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
         if len(value) >= 6:  # a shorter one is a setting, and would match all over the text
             text = text.replace(value, f"<{secrets[value]}>")
     return text
+
+
+def redact_fields(value: object, environ: Mapping[str, str]) -> object:
+    """The same for every string in a JSON value."""
+    secrets = {name: text for name, text in environ.items() if is_secret(name) or "@" in text}
+
+    def walk(value: object) -> object:
+        if isinstance(value, str):
+            return redact(value, secrets)
+        if isinstance(value, dict):
+            return {name: walk(field) for name, field in value.items()}
+        return [walk(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return walk(value)

@@ -11,7 +11,8 @@ from nodelaunch.plan.ranges import format_ranges, name_ranks
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.blame import failed_by_itself, lost_peer
-from nodelaunch.report.outcome import Cause, Outcome, RankEnd
+from nodelaunch.report.lastwords import last_words
+from nodelaunch.report.outcome import Cause, Outcome, RankEnd, describe_exit
 from nodelaunch.report.secrets import is_secret
 
 
@@ -33,6 +34,8 @@ def describe_idle_flags(spec: Spec) -> list[str]:
 
 def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[str]:
     lines = [f"starting {describe_world(plan)}", *describe_idle_flags(spec)]
+    if plan.attempt.log_folder:
+        lines.append(f"logs are in {plan.attempt.log_folder}")
     nccl = [name for name in sorted(environ) if name.startswith(("NCCL", "TORCH_NCCL"))]
     if nccl:
         lines.append(" ".join(f"{n}={'<hidden>' if is_secret(n) else environ[n]}" for n in nccl))
@@ -55,11 +58,12 @@ def describe_outcome(outcome: Outcome) -> list[str]:
 
 
 def describe_cause(cause: Cause) -> str:
-    if cause.kind != "rank":
-        return cause.summary
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(cause.time))
-    lines = [f"first failure, at {when}: {cause.summary}"]
+    lines = [
+        f"first failure, at {when}: {cause.summary}" if cause.kind == "rank" else cause.summary
+    ]
     lines += [f"    {line}".rstrip() for line in cause.error.splitlines()]
+    lines += [f"  > {note}" for note in cause.notes]
     return "\n".join(lines)
 
 
@@ -80,7 +84,8 @@ def _fate(rank: RankEnd) -> str:
     if rank.code and lost_peer(rank):
         return "followed with errors about a lost peer"
     if failed_by_itself(rank):
-        return "also failed"
+        said = last_words(rank.stderr).text.rpartition("\n")[2][:200]
+        return f"also failed ({said or describe_exit(rank.code)})"
     return "stopped when told to" if rank.sent else "had finished"
 
 

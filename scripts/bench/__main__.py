@@ -18,7 +18,11 @@ from pathlib import Path
 
 from measure import PYTHON, ROOT
 
-SUITES = ("launch", "planning")
+SUITES = ("launch", "planning", "relay", "blame")
+
+
+def shown(figure: float) -> str:
+    return f"{figure:.3g}" if figure < 100 else f"{figure:,.0f}"
 
 
 def main() -> None:
@@ -46,7 +50,7 @@ def main() -> None:
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         print(f"\n| {name} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
         for title, row in rows.items():
-            cells = (f"{row[c]:,.{3 if row[c] < 10 else 0}f}" if c in row else "" for c in columns)
+            cells = (shown(row[column]) if column in row else "" for column in columns)
             print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 

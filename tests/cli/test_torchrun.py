@@ -6,9 +6,7 @@ import sys
 
 import pytest
 
-from nodelaunch.node.ports import PortClaim
-
-from harness import LAUNCHER, assert_refused, need_torch
+from harness import LAUNCHER, assert_refused, free_port, need_torch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # The documented differences.
@@ -57,9 +55,7 @@ def test_ranks_get_what_torchrun_gives_them(box, words, env):
 
 
 def test_static_job_on_two_nodes(box):
-    claim = PortClaim()
-    port = claim.free()
-    claim.release()
+    port = free_port()
     common = [
         "--nnodes=2",
         "--nproc_per_node=2",
@@ -80,9 +76,7 @@ def test_every_flag_of_torchrun_is_known():
     ours |= {alias for option in Spec.declared().values() for alias in option.aliases}
     theirs = {flag for action in get_args_parser()._actions for flag in action.option_strings}
     unknown = {flag for flag in theirs if flag[:2] + flag[2:].replace("-", "_") not in ours}
-    assert not {
-        f for f in unknown if not re.search("log|tee|redir|filter|restarts|^-[rth]$|help", f)
-    }
+    assert not {f for f in unknown if not re.search("restarts|^-h$|help", f)}
 
 
 def test_python_exec_names_the_interpreter(box):

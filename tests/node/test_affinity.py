@@ -31,7 +31,7 @@ def test_ranks_have_the_planned_affinity(box, numactl):
     assert [seen[rank]["cpus"] for rank in (0, 1)] == [rank["cpus"] for rank in planned]
     assert not set(seen[0]["cpus"]) & set(seen[1]["cpus"])
     differing = {name for name, value in planned[1]["env"].items() if seen[1]["env"][name] != value}
-    assert all(name == "MASTER_PORT" or name.endswith("_FILE") for name in differing)
+    assert all(name == "MASTER_PORT" or name.endswith(("_FILE", "_STATE")) for name in differing)
     assert box.read("policy0").startswith("bind:" if numactl == "real" else "default")
     assert job.err.count("but not to memory") == (numactl != "real")
 

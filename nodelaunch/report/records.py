@@ -1,0 +1,79 @@
+"""The fields of events.jsonl and result.json. docs/api.md describes them.
+
+Fields may be added. Changing or removing one needs a new VERSION.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nodelaunch.plan.ranks import Plan, RankPlan
+from nodelaunch.report.outcome import Cause, Outcome, RankEnd, signal_name, status_of
+
+VERSION = 1
+
+Fields = dict[str, object]
+
+
+def rank_fields(rank: RankPlan) -> Fields:
+    return {
+        "rank": rank.rank,
+        "local_rank": rank.local_rank,
+        "host": rank.host,
+        "argv": rank.argv,
+        "env": rank.env,
+        "cpus": rank.binding.cpus if rank.binding else None,
+    }
+
+
+def plan_fields(plan: Plan) -> Fields:
+    return {
+        "attempt": plan.attempt.number,
+        "world_size": plan.world.size,
+        "nodes": plan.world.nodes,
+        "node_rank": plan.world.node_rank,
+        "ranks": [rank_fields(rank) for rank in plan.ranks],
+    }
+
+
+def end_fields(end: RankEnd) -> Fields:
+    return {
+        "rank": end.rank,
+        "local_rank": end.local_rank,
+        "pid": end.pid,
+        "time": end.time,
+        "status": None if end.code is None else status_of(end.code),
+        "signal": signal_name(-end.code) if end.code and end.code < 0 else None,
+        "signals_sent": [signal_name(signum) for signum in end.sent],
+        "peak_memory_bytes": end.peak_memory,
+        "cpu_seconds": end.cpu_seconds,
+    }
+
+
+def cause_fields(cause: Cause | None) -> Fields | None:
+    names = ("kind", "status", "summary", "time", "rank", "host", "pid", "error", "notes")
+    return {name: getattr(cause, name) for name in names} if cause else None
+
+
+def result_fields(
+    run_id: str, host: str, status: int, cause: Cause | None, attempts: Sequence[Outcome]
+) -> Fields:
+    return {
+        "version": VERSION,
+        "run_id": run_id,
+        "host": host,
+        "status": status,
+        "cause": cause_fields(cause),
+        "attempts": [
+            {
+                "attempt": outcome.attempt,
+                "started": outcome.started,
+                "ended": outcome.ended,
+                "status": outcome.status,
+                "cause": cause_fields(outcome.cause),
+                "ranks": [end_fields(end) for end in outcome.ranks],
+                "survivors": [process.pid for process in outcome.survivors],
+            }
+            for outcome in attempts
+        ],
+    }
