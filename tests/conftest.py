@@ -25,6 +25,13 @@ def box(tmp_path, request):
     set_subreaper(False)
 
 
+@pytest.fixture(params=["fresh", "preload"])
+def both_modes(box, request):
+    """Runs a test with ordinary ranks, and again with forked ones."""
+    if request.param == "preload":
+        box.flags += ["--preload", "json"]
+
+
 @pytest.fixture(scope="session")
 def cluster():
     with Cluster() as cluster:

@@ -47,3 +47,21 @@ def test_memory_is_freed_after_sigkill_to_the_launcher(box, gpus):
     assert used() > before + 2000
     job.signal(signal.SIGKILL)
     until(lambda: used() < before + 100, "the memory to be freed")
+
+
+def test_forked_ranks_use_cuda_and_restart_into_freed_memory(box, gpus):
+    source = """
+        import torch
+        size = int(torch.cuda.get_device_properties(0).total_memory * 0.7)
+        held = torch.empty(size, dtype=torch.uint8, device="cuda")
+        os._exit(ATTEMPT < 2)
+    """
+    job = box.launch(1, source, "--preload=torch", "--max_restarts=2")
+    assert job.wait() == 0
+    assert "out of memory" not in job.err and "ordinary way" not in job.err
+
+
+def test_server_that_has_initialised_cuda_is_not_forked(box, gpus):
+    box.write("eager.py", "import torch; torch.zeros(1, device='cuda')")
+    job = box.launch(1, "import eager", "--preload=eager")
+    assert job.wait() == 0 and "initialised the GPU runtime" in job.err

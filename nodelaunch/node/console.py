@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from nodelaunch.node.loop import Loop
 from nodelaunch.node.outlet import Outlet
 from nodelaunch.node.screen import Screen
 from nodelaunch.plan.spec import LOG_LEVELS
+from nodelaunch.report.secrets import redact
 
 _COLOURS = {"debug": 2, "info": 1, "warning": 33, "error": 31}
 
 
 class Console:
-    def __init__(self, loop: Loop, level: str = "info") -> None:
-        self._loop = loop
+    def __init__(
+        self, loop: Loop, level: str = "info", secrets: Mapping[str, str] = os.environ
+    ) -> None:
+        self._loop, self._secrets = loop, secrets
         self._level = LOG_LEVELS.index(level)
         self.out = Screen(Outlet(loop, 1), os.isatty(1))
         # After 2>&1 there is one destination, and so there must be one queue.
@@ -49,6 +52,7 @@ class Console:
 
     def _say(self, level: str, text: str) -> None:
         if LOG_LEVELS.index(level) >= self._level:
+            text = redact(text, self._secrets)
             name = self.err.coloured(b"nodelaunch:", _COLOURS[level])
             self.err.write(self, name + f" {text}\n".encode(errors="backslashreplace"))
 

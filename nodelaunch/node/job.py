@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 
@@ -30,17 +31,28 @@ class Job:
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
         self._ports = PortClaim()
+        self._stamped = 0
 
-    def plan(self) -> Plan:
+    def plan(self, number: int = 0) -> Plan:
         """Each call claims a port anew."""
-        stamp = time.strftime("%Y%m%d%H%M%S")
-        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp)
+        self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
+        stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(self._stamped))
+        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp, number)
         return make_plan(self.spec, self.machine, self._with_port(self.world), attempt)
+
+    @functools.cached_property
+    def foreseen(self) -> Plan:
+        """As the first attempt will be, but for its port."""
+        return self.plan()
+
+    def forget_attempt(self, plan: Plan) -> None:
+        if self.state_folder:
+            remove_folder(f"{self.state_folder}/attempt_{plan.attempt.number}")
 
     def prepare(self, undo: contextlib.ExitStack) -> None:
         """Raise any error that can be foreseen, and only then make the job's files."""
         spec = self.spec
-        self._check_command(self.plan())
+        self._check_command(self.foreseen)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:
             save_pid(spec.save_pid, self.front, undo)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from nodelaunch.host.processes import read_process
 from nodelaunch.node.console import Console
 from nodelaunch.node.job import Job
 from nodelaunch.node.journal import Journal
-from nodelaunch.node.kernel import tag_descendants
+from nodelaunch.node.kernel import send_signal, tag_descendants
 from nodelaunch.node.loop import Loop
 from nodelaunch.node.orders import Orders
 from nodelaunch.node.rank import Rank
@@ -27,39 +28,51 @@ class Node:
         self.loop = Loop()
         self.tree = Tree(self.loop)
         self.orders = Orders(self.loop, self.tree, line, signals, self.spec.signals_to_handle)
-        self.console = Console(self.loop, "error" if self.spec.quiet else self.spec.log_level)
+        self.console = Console(self.loop, self.spec.verbosity, self.machine.environ)
         for outlet in self.console.outlets:
             outlet.on_gone = self.orders.reader_gone
         self.journal = Journal(job.log_folder, self.console, self.machine.environ)
         launchers = tuple(filter(None, map(read_process, (job.front, os.getpid()))))
         script = self.spec.words[0]
         self._described = LiveJob(job.id, job.state_folder, script, tag_descendants(), launchers)
-        self.describe(())
+        self.ranks: Sequence[Rank] = ()  # those of the current attempt
+        self.orders.forward = self._forward
+        self.describe()
 
-    def describe(self, ranks: Sequence[Rank]) -> None:
+    def describe(self) -> None:
         """Tell `nodelaunch stacks` and `clean` what runs."""
         if self._described.folder:
-            self._described._replace(ranks=tuple(rank.live for rank in ranks)).save()
+            self._described._replace(ranks=tuple(rank.live for rank in self.ranks)).save()
 
-    def take_stacks(self, ranks: Sequence[Rank], then: Callable[[list[Stack]], object]) -> None:
-        """Calls `then` from the loop, with no stacks if they cannot be taken."""
-
-        def take() -> int:
+    def take_stacks(self, then: Callable[[list[Stack]], object]) -> None:
+        def take() -> object:
             from nodelaunch.node.stacks import take_stacks
 
-            stacks = take_stacks([rank.live for rank in ranks], self.machine.environ)
+            return take_stacks([rank.live for rank in self.ranks], self.machine.environ)
+
+        self.in_background(take, lambda found: then([Stack.from_json(s) for s in found or ()]))
+
+    def in_background(self, work: Callable[[], object], then: Callable[[Any], object]) -> None:
+        """Do blocking work in a child. `then` gets its JSON result, or None if it failed."""
+
+        def run() -> int:
             with open(1, "w", closefd=False) as out:
-                json.dump(stacks, out)
+                json.dump(work(), out)
             return 0
 
         def on_exit(code: int, _: object) -> None:
             with open(answer) as file:
                 file.seek(0)
-                stacks = json.load(file) if code == 0 else []
-            then([Stack.from_json(stack) for stack in stacks])
+                result = json.load(file) if code == 0 else None
+            then(result)
 
         try:
-            answer = os.memfd_create("stacks")
-            self.tree.adopt(fork(take, (answer, answer, answer)), on_exit, spare=True)
+            answer = os.memfd_create("answer")
+            self.tree.adopt(fork(run, (answer, answer, answer)), on_exit, spare=True)
         except OSError:
-            then([])
+            then(None)
+
+    def _forward(self, signum: int) -> None:
+        for rank in self.ranks:
+            if not rank.end:
+                send_signal(rank.process, signum)

@@ -9,25 +9,23 @@ from collections.abc import Callable, Sequence
 
 from nodelaunch.host.processes import Process
 from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.node import Node
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.tree import Tree
 
 
-def stop_tree(
-    tree: Tree,
-    ranks: Sequence[Rank],
-    signum: int,
-    grace: float,
-    hurry: Callable[[], object],
-    wrapped: bool,
-) -> list[Process]:
+def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> list[Process]:
     """Signal the ranks, give them one shared grace, then kill. Returns any survivors.
 
     A rank's descendants are left alone until it has exited: it may need its DataLoader workers
-    to finish a checkpoint. With `wrapped`, where the rank may be a shell in front of the real
+    to finish a checkpoint. Under --no_python, where the rank may be a shell in front of the real
     trainer, the same holds for each of its descendants in turn.
     """
-    deadline = time.monotonic() + grace
+    tree, signum, began = node.tree, node.orders.stop_signal, time.monotonic()
+
+    def left() -> float:  # the grace can change, as when a signal overtakes a restart
+        return 0 if node.orders.hurry else began + grace() - time.monotonic()
+
     running = {rank.process.pid: rank for rank in ranks if not rank.end}
     for rank in running.values():
         rank.ask_to_stop(signum)
@@ -37,13 +35,13 @@ def stop_tree(
         send_signal(process, signal.SIGCONT)
 
     told: set[tuple[int, int]] = set()
-    while not tree.is_empty() and not hurry() and time.monotonic() < deadline:
-        for process in _orphans(tree, ranks, wrapped):
+    while not tree.is_empty() and left() > 0:
+        for process in _orphans(tree, ranks, topmost=not node.spec.runs_python):
             if process.identity not in told:
                 told.add(process.identity)
                 send_signal(process, signal.SIGTERM)
                 send_signal(process, signal.SIGCONT)
-        tree.await_change(deadline - time.monotonic(), unless=hurry)
+        tree.await_change(left(), unless=lambda: left() <= 0)
 
     for rank in ranks:
         if not rank.end:

@@ -6,7 +6,7 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from nodelaunch.node.logfile import LogFile
 from nodelaunch.node.loop import Loop, Timer
@@ -25,14 +25,14 @@ _CYAN = 36
 
 class Stream:
     def __init__(
-        self, loop: Loop, fd: int, route: Route, screen: Screen, log: Callable[[str], LogFile]
+        self, loop: Loop, fd: int, route: Route, screen: Screen, logs: Mapping[str, LogFile] = {}
     ) -> None:
         self.tail = b""  # the last output, for the report
         self.written_at = 0.0  # on the monotonic clock
         self.dropped = 0  # bytes that a stalled reader missed
         self._loop, self._fd, self._route, self._screen = loop, fd, route, screen
-        self._logs = [log(path) for path in route.files]
-        self._matches = log(route.matches_file) if route.matches_file else None
+        self._logs = [logs[path] for path in route.files]
+        self._matches = logs[route.matches_file] if route.matches_file else None
         self._prefix = os.fsencode(route.prefix)
         self._unfinished = bytearray()
         self._idle = ECHO_IDLE if os.isatty(fd) else IDLE

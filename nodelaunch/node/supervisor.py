@@ -7,12 +7,14 @@ import resource
 import signal
 import time
 
-from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.memory import read_memory
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
+from nodelaunch.node.preload import Preload, Unavailable
 from nodelaunch.node.rank import Rank
-from nodelaunch.node.spawn import spare_descriptors
+from nodelaunch.node.rounds import Rounds
+from nodelaunch.node.spawn import Stdio, spare_descriptors
 from nodelaunch.node.starting import reset_state, start_program
 from nodelaunch.node.stopping import stop_tree
 from nodelaunch.node.watchdog import Watchdog
@@ -24,118 +26,131 @@ from nodelaunch.report.outcome import Cause, Outcome
 
 
 class Supervisor:
-    def __init__(self, node: Node, plan: Plan) -> None:
-        self._node, self._plan = node, plan
+    def __init__(self, node: Node, plan: Plan, rounds: Rounds, preload: Preload) -> None:
+        self._node, self._plan, self._rounds, self._preload = node, plan, rounds, preload
         self._wiring = Wiring(node)
+        self._connected: dict[int, Rank] = {}
         self._ranks: list[Rank] = []
         self._running = 0
         self._failed = False
-        self._cause: Cause | None = None  # a reason to end, other than a rank's failure
+        self._cause: Cause | None = None  # a reason of our own to end, other than a failed rank
 
     def run(self) -> Outcome:
         node, started = self._node, time.time()
-        node.orders.forward = self._forward
         node.journal.planned(self._plan)
         memory_before = read_memory()
         self._start_ranks()
-        node.describe(self._ranks)
         self._await_end()
         evidence = Evidence(self._plan.world, memory_before, read_memory())
         if self._failed:
             self._await_true_cause()
-        elif not self._told_to_stop():
+        elif not self._reason_to_stop():
             self._let_leftovers_finish()
-        cause = self._cause or node.orders.stop  # later signals do not replace it
 
-        for stream in self._wiring.streams:
-            stream.keep_moving()
-        survivors = stop_tree(
-            node.tree,
-            self._ranks,
-            node.orders.stop_signal,
-            node.spec.grace,
-            hurry=lambda: node.orders.hurry,
-            wrapped=not node.spec.runs_python,
-        )
-        self._wiring.close()
-        ends = tuple(rank.state() for rank in self._ranks)
-        if self._failed and not cause:
-            cause = blame(ends)
-        if cause:
+        cause = self._reason_to_stop()  # settled now: nothing that comes later replaces it
+        ends = [rank.state() for rank in self._ranks]
+        if self._failed and not (self._cause or node.orders.stop):
+            own = blame(ends)
+            cause = cause if cause and (own.secondhand or cause.time < own.time) else own
+        if cause and cause is not self._rounds.interruption:
             cause = explain(cause, ends, evidence)
-        number = self._plan.attempt.number
-        outcome = Outcome(cause, ends, tuple(survivors), started, time.time(), number)
-        node.journal.attempt_ended(outcome)
-        return outcome
+        self._rounds.ending(cause)
+
+        self._wiring.keep_moving()
+        survivors = stop_tree(node, self._ranks, self._rounds.grace)
+        self._wiring.close()
+        ends = [rank.state() for rank in self._ranks]
+        return Outcome(
+            cause, tuple(ends), tuple(survivors), started, time.time(), self._plan.attempt.number
+        )
+
+    def _reason_to_stop(self) -> Cause | None:
+        return self._cause or self._node.orders.stop or self._rounds.interruption
+
+    def _start_ranks(self) -> None:
+        node = self._node
+        node.ranks = self._ranks
+        try:
+            with spare_descriptors():
+                if not (self._preload.usable and self._fork_ranks()):
+                    self._spawn_ranks()
+        except LaunchError as error:
+            self._cause = Cause.now("launch", error.status, str(error))
+        except OSError as error:
+            why = f"cannot start local rank {len(self._ranks)}: {error.strerror}"
+            hint = "check the limits on processes and open files (ulimit -u, ulimit -n)"
+            self._cause = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
+        node.describe()
+
+    def _fork_ranks(self) -> bool:
+        try:
+            self._preload.fork_ranks(
+                self._plan.ranks, self._connect, self._adopt, self._reason_to_stop
+            )
+        except Unavailable as why:
+            if not self._reason_to_stop():
+                self._preload.give_up(str(why))
+                return False
+        return True
+
+    def _spawn_ranks(self) -> None:
+        node = self._node
+        for plan in self._plan.ranks:
+            node.loop.step()  # thousands of starts must not hold up a signal
+            if self._reason_to_stop() or self._failed:
+                return
+            with contextlib.ExitStack() as closing:
+                stdio = self._connect(plan, closing)
+                pid = start_program(node.spec, plan, node.machine.environ, stdio)
+            self._adopt(plan, pid)
+
+    def _connect(self, plan: RankPlan, closing: contextlib.ExitStack) -> Stdio:
+        reset_state(self._node.spec, plan)
+        self._connected[plan.rank], stdio = self._wiring.connect(plan, closing)
+        return stdio
+
+    def _adopt(self, plan: RankPlan, pid: int) -> None:
+        node, rank = self._node, self._connected[plan.rank]
+
+        def on_exit(code: int, usage: resource.struct_rusage) -> None:
+            rank.on_exit(code, usage)
+            node.journal.rank_ended(rank.state())
+            self._running -= 1
+            self._failed |= code != 0 and not rank.sent
+
+        rank.process = node.tree.adopt(pid, on_exit)
+        self._ranks.append(rank)
+        self._running += 1
+        node.journal.note("start", rank=plan.rank, pid=pid)
+        node.console.debug(f"rank {plan.rank} is pid {pid}")
+        if node.orders.suspended:
+            send_signal(rank.process, signal.SIGSTOP)
 
     def _await_end(self) -> None:
         def on_hang(cause: Cause) -> None:
             self._cause = cause
 
         node = self._node
-        watchdog = Watchdog(node, self._ranks, on_hang) if node.spec.watches_for_hangs else None
-        node.loop.run_until(lambda: self._told_to_stop() or self._failed or not self._running)
+        watchdog = Watchdog(node, on_hang) if node.spec.watches_for_hangs else None
+        node.loop.run_until(lambda: self._reason_to_stop() or self._failed or not self._running)
         if watchdog:
             watchdog.cancel()
-
-    def _told_to_stop(self) -> bool:
-        return bool(self._cause or self._node.orders.stop)
-
-    def _start_ranks(self) -> None:
-        try:
-            with spare_descriptors():
-                for plan in self._plan.ranks:
-                    self._node.loop.step()  # thousands of starts must not hold up a signal
-                    if self._told_to_stop() or self._failed:
-                        return
-                    self._start(plan)
-        except OSError as error:
-            why = f"cannot start local rank {len(self._ranks)}: {error.strerror}"
-            hint = "check the limits on processes and open files (ulimit -u, ulimit -n)"
-            self._cause = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
-
-    def _start(self, plan: RankPlan) -> None:
-        reset_state(self._node.spec, plan)
-        with contextlib.ExitStack() as closing:
-            rank, stdio = self._wiring.connect(plan, closing)
-            pid = start_program(self._node.spec, plan, self._node.machine.environ, stdio)
-        self._adopt(rank, pid)
-
-    def _adopt(self, rank: Rank, pid: int) -> None:
-        def on_exit(code: int, usage: resource.struct_rusage) -> None:
-            rank.on_exit(code, usage)
-            self._node.journal.rank_ended(rank.state())
-            self._running -= 1
-            self._failed |= code != 0 and not rank.sent
-
-        rank.process = self._node.tree.adopt(pid, on_exit)
-        self._ranks.append(rank)
-        self._running += 1
-        self._node.journal.note("start", rank=rank.plan.rank, pid=pid)
-        self._node.console.debug(f"rank {rank.plan.rank} is pid {pid}")
-        if self._node.orders.suspended:
-            send_signal(rank.process, signal.SIGSTOP)
-
-    def _forward(self, signum: int) -> None:
-        for rank in self._ranks:
-            if not rank.end:
-                send_signal(rank.process, signum)
 
     def _await_true_cause(self) -> None:
         """The first rank to exit may be a victim. Stopping the rest now would hide the cause."""
         began = time.monotonic()
-        while not self._told_to_stop():
+        while not self._reason_to_stop():
             left = began + doubt([rank.state() for rank in self._ranks]) - time.monotonic()
             if left <= 0:
                 return
-            self._node.tree.await_change(left, unless=self._told_to_stop)
+            self._node.tree.await_change(left, unless=self._reason_to_stop)
 
     def _let_leftovers_finish(self) -> None:
         node = self._node
         deadline = time.monotonic() + node.spec.linger
-        while not node.tree.is_empty() and not self._told_to_stop():
+        while not node.tree.is_empty() and not self._reason_to_stop():
             if time.monotonic() >= deadline:
                 left = ", ".join(f"{p.name} (pid {p.pid})" for p in node.tree.members()[:8])
                 node.console.info(f"stopping what the ranks left behind: {left}")
                 return
-            node.tree.await_change(deadline - time.monotonic(), unless=self._told_to_stop)
+            node.tree.await_change(deadline - time.monotonic(), unless=self._reason_to_stop)

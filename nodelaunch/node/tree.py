@@ -28,11 +28,11 @@ class Tree:
 
     def adopt(self, pid: int, on_exit: OnExit, spare: bool = False) -> Process:
         """Call `on_exit` when this child ends."""
+        process = read_process(pid)
+        assert process, "a child stays in /proc until we reap it"
         self._on_exit[pid] = on_exit
         if spare:
             self.spared.add(pid)
-        process = read_process(pid)
-        assert process, "a child stays in /proc until we reap it"
         return process
 
     def reap(self) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from nodelaunch.errors import HANG
 from nodelaunch.node.node import Node
-from nodelaunch.node.rank import Rank
 from nodelaunch.plan.ranges import name_ranks
 from nodelaunch.report.hang import Stack, describe_stacks
 from nodelaunch.report.outcome import Cause
@@ -16,10 +15,8 @@ from nodelaunch.report.outcome import Cause
 class Watchdog:
     """Sleeps until a hang could be due, and only then looks at the ranks' progress."""
 
-    def __init__(
-        self, node: Node, ranks: Sequence[Rank], on_hang: Callable[[Cause], object]
-    ) -> None:
-        self._node, self._ranks, self._on_hang = node, ranks, on_hang
+    def __init__(self, node: Node, on_hang: Callable[[Cause], object]) -> None:
+        self._node, self._ranks, self._on_hang = node, node.ranks, on_hang
         self._timeout = node.spec.hang_timeout or float("inf")
         self._first_timeout = node.spec.first_progress_timeout or self._timeout
         self._excused_at = time.monotonic()  # no silence before this counts
@@ -32,7 +29,7 @@ class Watchdog:
 
     def _check(self) -> None:
         if self._overdue():
-            self._node.take_stacks(self._ranks, self._judge)
+            self._node.take_stacks(self._judge)
 
     def _judge(self, stacks: list[Stack]) -> None:
         if self._cancelled:

@@ -38,8 +38,14 @@ class Wiring:
             reader, writer = opener()
             closing.callback(os.close, writer)
             ends.append(writer)
-            self.streams.append(Stream(self._node.loop, reader, route, screen, self._log))
+            for path in (*route.files, route.matches_file):
+                self._open_log(path)
+            self.streams.append(Stream(self._node.loop, reader, route, screen, self._logs))
         return Rank(plan, *self.streams[-2:]), (ends[0], ends[1], ends[2])
+
+    def keep_moving(self) -> None:
+        for stream in self.streams:
+            stream.keep_moving()
 
     def close(self) -> None:
         for stream in self.streams:
@@ -52,8 +58,7 @@ class Wiring:
                 f"{dropped:,} bytes of output were dropped: its reader had stalled"
             )
 
-    def _log(self, path: str) -> LogFile:
-        if path not in self._logs:
+    def _open_log(self, path: str | None) -> None:
+        if path and path not in self._logs:
             spec, console = self._node.spec, self._node.console
             self._logs[path] = LogFile(path, console.cannot_write, spec.log_max_size, spec.log_keep)
-        return self._logs[path]

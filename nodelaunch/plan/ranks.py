@@ -146,7 +146,7 @@ def _job_variables(spec: Spec, machine: Machine, world: World, attempt: Attempt)
         "ROLE_WORLD_SIZE": world.size,
         "TORCHELASTIC_RUN_ID": attempt.run_id,
         "TORCHELASTIC_RESTART_COUNT": attempt.number,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_MAX_RESTARTS": spec.restarts,
         # Rank 0 hosts the store. An inherited True would make it wait for one for ever.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }

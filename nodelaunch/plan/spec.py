@@ -16,6 +16,7 @@ _placement = Group("Devices and cores")
 _output = Group("Output and logs")
 _hangs = Group("Hangs")
 _stopping = Group("Stopping")
+_restarts = Group("Restarts")
 _rendezvous = Group("Rendezvous")
 _idle = Group("Accepted for torchrun's sake, with no effect")
 
@@ -164,6 +165,26 @@ class Spec(Options):
         pet=True,
     )
 
+    max_restarts = _restarts.value(
+        "N", integer(0, 10**9), None, "Start all ranks again after a failure or a hang.", pet=True
+    )
+    restart_window = _restarts.value(
+        "SECONDS", seconds, 0.0, "Count only the restarts of this last period against that budget."
+    )
+    restart_grace = _restarts.value("SECONDS", seconds, 5.0, "--grace, before a restart.")
+    restart_backoff = _restarts.value(
+        "SECONDS", seconds, 30.0, "The longest pause for a job that keeps failing at its start."
+    )
+    no_restart_codes = _restarts.value(
+        "LIST", parse_ranges, None, "Exit statuses that end the job for good, such as 2,64-78."
+    )
+    gpu_free_timeout = _restarts.value(
+        "SECONDS", seconds, 60.0, "How long a restart waits for the old ranks' GPU memory."
+    )
+    preload = _restarts.value(
+        "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
+    )
+
     rdzv_backend = _rendezvous.value("NAME", nonempty, "static", "How the nodes meet.", pet=True)
     rdzv_endpoint = _rendezvous.value("HOST:PORT", values.endpoint, None, "Where.", pet=True)
     rdzv_id = _rendezvous.value("ID", nonempty, None, "The job's name.", pet=True)
@@ -179,6 +200,14 @@ class Spec(Options):
     event_log_handler = _idle.value("null", values.null_handler, None, "See --log_dir.", pet=True)
 
     logs_specs = _idle.value("default", values.default_logs_specs, None, "See --log_dir.", pet=True)
+
+    @property
+    def verbosity(self) -> str:
+        return "error" if self.quiet else self.log_level
+
+    @property
+    def restarts(self) -> int:
+        return self.max_restarts or 0
 
     @property
     def splits_streams(self) -> bool:
@@ -212,6 +241,8 @@ class Spec(Options):
             idle |= {"master_addr", "master_port"} if self.rdzv_endpoint[1] else {"master_addr"}
         if not self.binds:
             idle |= {"no_smt", "no_memory_binding"}
+        if not self.restarts:
+            idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
         if not self.log_max_size:
             idle.add("log_keep")
         return [f"--{name}" for name in self.given if name in idle]
@@ -236,6 +267,7 @@ class Spec(Options):
 
 _CONFLICTS = (
     ("module", "no_python", "exclude each other"),
+    ("preload", "no_python", "exclude each other, as only Python ranks can be forked"),
     ("module", "run_path", "exclude each other"),
     ("world_info", "nproc_per_node", "both set the number of ranks"),
     ("world_info", "nnodes", "both set the number of nodes"),

@@ -131,3 +131,10 @@ def default_logs_specs(text: str) -> str:
     if text != "default":
         raise ValueError("plug-ins do not run here, so use --log_dir and --tee; expected default")
     return text
+
+
+def module_names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(part.isidentifier() for name in names for part in name.split(".")):
+        raise ValueError("expected names of modules, such as torch,torch._dynamo")
+    return names

@@ -47,6 +47,8 @@ def find_world(spec: Spec, machine: Machine) -> World:
         world = _from_task(spec, machine, task)
     else:
         world = _alone(spec, machine)
+    if spec.restarts and world.size > len(world.local_ranks):
+        raise LaunchError("--max_restarts works only when one agent has all the ranks")
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
     return world

@@ -41,11 +41,9 @@ def blame(ranks: Sequence[RankEnd]) -> Cause:
     first = _first_failure(ranks)
     assert first.code
     status, how = status_of(first.code), describe_exit(first.code)
-    if lost_peer(first):
-        raised = [r for r in _dying(ranks) if r.sent and r.stderr_time < first.time + SLOW_SHUTDOWN]
-        if raised:
-            first = min(raised, key=_began)
-            status, how = 1, "raised an error and was still shutting down when it was stopped"
+    if lost_peer(first) and (raised := [rank for rank in _dying(ranks) if rank.code is None]):
+        first = min(raised, key=_began)
+        status, how = 1, "raised an error and was slow to shut down"
     return Cause(
         kind="rank",
         status=status,

@@ -114,13 +114,14 @@ def _about_sigkill(rank: RankEnd, evidence: Evidence) -> str:
 def _about_loopback(cause: Cause, world: World) -> Iterator[str]:
     if world.nodes == 1:
         return
-    connecting = re.search(r"client socket|init_process_group|connectFullMesh", cause.error)
-    if connecting and is_loopback(world.master_addr):
+    if not re.search(r"client socket|init_process_group|connectFullMesh", cause.error):
+        return
+    if is_loopback(world.master_addr):
         yield (
             f"The master address {world.master_addr} is a loopback address, which other hosts "
             "cannot reach. Give node 0's network address with --master_addr."
         )
-    elif given := re.search(r"(?:remote=|peer |connect )\[(127\.[0-9.]+|::1)\]", cause.error):
+    elif given := re.search(r"(?:remote=|connect )\[(127\.[0-9.]+|::1)\]", cause.error):
         yield (
             f"A rank gave its peers the loopback address {given[1]}, which its host name resolves "
             "to. Set GLOO_SOCKET_IFNAME to the network's interface, or correct /etc/hosts."

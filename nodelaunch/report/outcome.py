@@ -39,6 +39,11 @@ class Cause(NamedTuple):
     secondhand: bool = False  # they only say that a peer was lost
     notes: tuple[str, ...] = ()  # what it means, and what to do
 
+    @property
+    def is_failure(self) -> bool:
+        """Whether it is of a kind that a restart might mend."""
+        return self.kind in ("rank", "hang")
+
     @staticmethod
     def now(kind: str, status: int, summary: str) -> Cause:
         return Cause(kind, status, summary, time.time())
@@ -57,6 +62,10 @@ class Outcome(NamedTuple):
         if self.cause:
             return self.cause.status
         return LAUNCH_FAILED if self.survivors else 0
+
+    def without_output(self) -> Outcome:
+        """Small enough to keep for each of a thousand attempts."""
+        return self._replace(ranks=tuple(r._replace(stderr=b"", stdout=b"") for r in self.ranks))
 
 
 def signal_name(signum: int) -> str:

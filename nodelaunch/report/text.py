@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 
 from nodelaunch.host.processes import Process
 from nodelaunch.plan.ranges import format_ranges, name_ranks
@@ -65,6 +66,19 @@ def describe_cause(cause: Cause) -> str:
     lines += [f"    {line}".rstrip() for line in cause.error.splitlines()]
     lines += [f"  > {note}" for note in cause.notes]
     return "\n".join(lines)
+
+
+def describe_attempts(attempts: Sequence[Outcome]) -> str:
+    lost, lines = 0.0, []
+    for outcome, following in zip_longest(attempts, attempts[1:]):
+        cause = outcome.cause
+        ended = max(cause.time, outcome.started) if cause else outcome.ended
+        line = f"  attempt {outcome.attempt} ran {ended - outcome.started:.1f} s"
+        if following:
+            lost += following.started - ended
+            line += f", and {following.started - ended:.2f} s passed before the next"
+        lines.append(f"{line}: {cause.summary if cause else 'succeeded'}")
+    return "\n".join([f"{len(attempts)} attempts, with {lost:.2f} s lost between them:", *lines])
 
 
 def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:

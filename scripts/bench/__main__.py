@@ -17,8 +17,9 @@ import tempfile
 from pathlib import Path
 
 from measure import PYTHON, ROOT
+from plot import draw
 
-SUITES = ("launch", "planning", "relay", "blame")
+SUITES = ("launch", "planning", "relay", "blame", "restart", "goodput", "scale")
 
 
 def shown(figure: float) -> str:
@@ -47,6 +48,8 @@ def main() -> None:
             rows = importlib.import_module(name).run(args.runs)
             os.chdir(ROOT)
         (results / f"{name}.json").write_text(json.dumps(rows, indent=1))
+        if name == "restart":
+            draw(rows)
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         print(f"\n| {name} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
         for title, row in rows.items():

@@ -38,6 +38,18 @@ def launchers(ranks: int) -> dict[str, list[str]]:
     return {name: command for name, command in found.items() if shutil.which(command[0])}
 
 
+def restarting_launchers(ranks: int, modules: str) -> dict[str, list[str]]:
+    found = launchers(ranks)
+    ours = [*found["nodelaunch"], "--max_restarts=100", "--restart_backoff=0"]
+    # torchrun at its best. With its shared store, restarted ranks read stale keys and fail.
+    theirs = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *found["torchrun"], "--standalone"]
+    return {
+        "nodelaunch --preload": [*ours, f"--preload={modules}"],
+        "nodelaunch": ours,
+        "torchrun": [*theirs, "--max_restarts=100", "--monitor_interval=0.01"],
+    }
+
+
 def program(name: str, source: str) -> str:
     Path(name).write_text(textwrap.dedent(source))
     return name
@@ -62,12 +74,12 @@ def wall_time(command: list[str]) -> float:
         return time.monotonic() - began
 
 
-def until(condition: Callable[[], object], patience: float = 300) -> None:
+def until(condition: Callable[[], object], patience: float = 300, interval: float = 0.02) -> None:
     deadline = time.monotonic() + patience
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(0.02)
+        time.sleep(interval)
 
 
 def forget(pattern: str) -> None:

@@ -75,6 +75,10 @@ def fingerprint(model: nn.Module) -> str:
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
+def is_first_attempt() -> bool:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+
+
 def say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
@@ -93,6 +97,8 @@ def train(args: argparse.Namespace, device: torch.device, signals: list[int]) ->
     say(f"world of {world}, {dist.get_backend()}, from step {done}")
 
     for step in range(done + 1, args.steps + 1):
+        if step == args.crash_at and rank == world - 1 and is_first_attempt():
+            os.kill(os.getpid(), signal.SIGKILL)
         batch = global_batch(text, step)[rank::world].to(device)
         logits = parallel(batch[:, :-1]).flatten(0, 1)
         loss = nn.functional.cross_entropy(logits, batch[:, 1:].flatten(), reduction="sum")
@@ -121,6 +127,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--checkpoint", type=Path, help="the file to save to and resume from")
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
+    parser.add_argument("--crash_at", type=int, help="kill the last rank at this step, once")
     parser.add_argument("--local_rank", type=int, help="passed by DeepSpeed's launcher")
     args = parser.parse_args()
 

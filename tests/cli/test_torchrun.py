@@ -76,7 +76,7 @@ def test_every_flag_of_torchrun_is_known():
     ours |= {alias for option in Spec.declared().values() for alias in option.aliases}
     theirs = {flag for action in get_args_parser()._actions for flag in action.option_strings}
     unknown = {flag for flag in theirs if flag[:2] + flag[2:].replace("-", "_") not in ours}
-    assert not {f for f in unknown if not re.search("restarts|^-h$|help", f)}
+    assert not {f for f in unknown if not re.search("^-h$|help", f)}
 
 
 def test_python_exec_names_the_interpreter(box):

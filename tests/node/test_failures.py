@@ -7,6 +7,8 @@ import pytest
 
 from harness import FOREVER, need_torch
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 
 def test_success_is_status_zero(box):
     job = box.launch(3, "print('hello from', RANK)")

@@ -10,6 +10,8 @@ import pytest
 
 from harness import FOREVER, alive, need_torch, state, until
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 CHECKPOINTS = """
     def checkpoint():
         mark(f"told{RANK}")

@@ -13,6 +13,8 @@ import pytest
 
 from harness import LAUNCHER, alive, need_torch, until
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 PATIENT = ["--first_progress_timeout", "200"]
 SLEEPS = """
     def read_shard():

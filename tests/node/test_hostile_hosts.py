@@ -16,6 +16,8 @@ from nodelaunch.node.kernel import send_signal
 
 from harness import FOREVER, ROOT, Box, alive, need, need_program, need_root
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 FAMILY = "child(f'child{RANK}'); daemon(f'daemon{RANK}'); print('up'); ready(); idle()"
 
 

@@ -12,6 +12,8 @@ import pytest
 
 from harness import FOREVER, alive, until
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 FAMILY = """
     child(f"child{RANK}")
     daemon(f"daemon{RANK}")

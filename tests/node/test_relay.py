@@ -11,6 +11,8 @@ import pytest
 
 from harness import FOREVER, until
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 FLOOD = """
     def checkpoint():
         for _ in range(200):

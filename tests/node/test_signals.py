@@ -10,6 +10,8 @@ import pytest
 from harness import FOREVER, LAUNCHER, alive, state, until
 from terminal import Terminal
 
+pytestmark = pytest.mark.usefixtures("both_modes")
+
 
 @pytest.mark.parametrize("signum", [signal.SIGUSR1, signal.SIGUSR2])
 def test_user_signals_reach_the_ranks_alone_and_the_job_goes_on(box, signum):

@@ -31,8 +31,25 @@ def _offer_stack() -> None:
         pass  # the rank matters more than its stack
 
 
+def _serve_forks(settings: str) -> bool:
+    """Returns only in a forked rank, saying whether it may offer its stack."""
+    try:
+        import json
+
+        sys.path.insert(0, os.path.dirname(__file__))
+        server = __import__("nodelaunch_forkserver")
+        del sys.path[0], sys.modules[server.__name__]
+        server.serve(json.loads(settings))
+        return bool(json.loads(settings)["stack"])
+    except BaseException as error:  # whatever happens, the server must never run the script
+        os.write(2, f"nodelaunch: preload: {error!r}\n".encode())
+        os._exit(1)
+
+
 _leave_no_trace()
+_preload = os.environ.pop("NODELAUNCH_PRELOAD", None)
 try:
     __import__("sitecustomize")  # if there is none, site expects this ImportError
 finally:
-    _offer_stack()
+    if not _preload or _serve_forks(_preload):
+        _offer_stack()

@@ -1,0 +1,63 @@
+"""Decides, between attempts, what this node runs next."""
+
+from __future__ import annotations
+
+import time
+
+from nodelaunch.node.node import Node
+from nodelaunch.plan import restarts
+from nodelaunch.plan.ranks import Plan
+from nodelaunch.plan.restarts import Failure
+from nodelaunch.report.outcome import Cause, Outcome
+
+
+class Rounds:
+    """For a node that decides alone. `elastic` has the kind that agrees with other nodes."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.cause: Cause | None = None  # why the job ended, once `next_plan` has said so
+        self.verdict = ""  # why it did not start again
+        self.interruption: Cause | None = None  # another node's reason to end this attempt
+        self._failures: list[Failure] = []
+        self._began = 0.0
+        self._restarting = False
+
+    def next_plan(self, last: Outcome | None) -> Plan | None:
+        """Waits until the next attempt may start. None means that the job is over."""
+        node = self.node
+        if last:
+            self.cause = last.cause
+            if not (self._restarting and last.cause) or last.survivors:
+                return None
+            self.announce_restart(len(self._failures))
+            if pause := restarts.delay(node.spec, self._failures):
+                node.console.info(f"it keeps failing early in the same way: waiting {pause:g} s")
+                node.loop.run_until(lambda: node.orders.stop, pause)
+            if node.orders.stop:
+                self.cause = node.orders.stop
+                return None
+        self._began, self._restarting = time.monotonic(), False
+        return node.job.plan(len(self._failures))
+
+    def ending(self, cause: Cause | None) -> None:
+        """The attempt is about to be stopped for this reason, or has succeeded."""
+        if cause and cause.is_failure and self.node.spec.restarts:
+            now = time.monotonic()
+            self._failures.append(Failure.of(now, now - self._began, cause.status, cause.error))
+            self.verdict = restarts.refusal(self.node.spec, self._failures) or ""
+            self._restarting = not self.verdict
+
+    def grace(self) -> float:
+        """Before a restart it is short, as the survivors are mostly stuck in a collective."""
+        spec = self.node.spec
+        return spec.restart_grace if self._restarting and not self.node.orders.stop else spec.grace
+
+    def announce_restart(self, number: int) -> None:
+        spec = self.node.spec
+        if not self.node.orders.stop:
+            budget = "" if spec.restart_window else f" of {spec.restarts}"
+            self.node.console.warning(f"restart {number}{budget}")
+
+    def close(self) -> None:
+        """Called once, after the last attempt, however the job ended."""
