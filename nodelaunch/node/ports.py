@@ -59,6 +59,14 @@ class PortClaim:
         return ""
 
 
+def is_taken(port: int) -> bool:
+    try:
+        _try_binding(port)
+    except OSError:
+        return True
+    return False
+
+
 def _try_binding(port: int) -> None:
     try:
         probe = socket.socket(socket.AF_INET6)

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from nodelaunch.host.processes import child_pids
 from nodelaunch.host.programs import which
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
+from nodelaunch.node.ports import is_taken
 from nodelaunch.node.spawn import Stdio, spawn
 from nodelaunch.node.starting import with_hook
 from nodelaunch.node.stream import Stream
@@ -35,6 +37,7 @@ _SHARED = (
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
 )
+_LEAD = 0.1
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
@@ -79,27 +82,37 @@ class Preload:
         unless: Callable[[], object],
     ) -> None:
         """Start all of the ranks, or raise Unavailable having let none of them run."""
-        pids = {}
-        gate, opener = os.pipe()
-        try:
-            groups = self.warm_up(ranks)
-            for kind in groups:
-                self._servers[kind].await_imports(unless)
+        groups, pids = self.warm_up(ranks), {}
+        for kind in groups:
+            self._servers[kind].await_imports(unless)
+        with contextlib.ExitStack() as gates:
+            first, rest = _pipe(gates), _pipe(gates)
             for kind, members in groups.items():
                 for rank in members:
+                    gate = (rest if rank.rank else first)[0]
                     with contextlib.ExitStack() as closing:
-                        stdio = connect(rank, closing)
-                        pids[rank.rank] = self._servers[kind].fork(rank, stdio, gate)
+                        pids[rank.rank] = self._servers[kind].fork(
+                            rank, connect(rank, closing), gate
+                        )
                 self._servers[kind].hand_over()
             # Once reaped, a rank that was killed at the gate could never be waited for.
             if not set(child_pids(os.getpid())).issuperset(pids.values()):
                 raise Unavailable("a forked rank died before it could start")
             for rank in ranks:
                 adopt(rank, pids[rank.rank])
-            os.write(opener, bytes(len(ranks)))
-        finally:
-            os.close(gate)
-            os.close(opener)
+            os.write(first[1], b"\0")
+            if ranks[-1].rank:
+                self._give_rank_0_a_lead(int(ranks[0].env["MASTER_PORT"]))
+            os.write(rest[1], bytes(len(ranks)))
+
+    def _give_rank_0_a_lead(self, port: int) -> None:
+        """A rank that comes before rank 0's store listens sleeps for about a second, which is
+        several times the rest of a restart.
+        """
+        if any(name.partition(".")[0] == "torch" for name in self._node.spec.preload or ()):
+            deadline = time.monotonic() + _LEAD
+            while time.monotonic() < deadline and not is_taken(port):
+                self._node.loop.step(time.monotonic() + 0.002)
 
     def give_up(self, why: str) -> None:
         self._node.console.warning(f"--preload: {why}; ranks start the ordinary way")
@@ -204,6 +217,13 @@ class _Server:
         else:
             self._gone = True
             self._node.loop.forget(self._line.fileno())
+
+
+def _pipe(closing: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for fd in ends:
+        closing.callback(os.close, fd)
+    return ends
 
 
 def _is_wrapped(machine: Machine) -> bool:

@@ -64,6 +64,20 @@ def test_forked_rank_ends_like_a_fresh_one(box, ending):
     assert fresh.err.partition("nodelaunch:")[0] == forked.err.partition("nodelaunch:")[0]
 
 
+def test_forked_rank_flushes_the_files_that_it_left_open(box):
+    source = """
+        import ctypes
+        kept = open("from-python", "w")
+        kept.write("kept")
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        libc.fputs(b"kept", ctypes.c_void_p(libc.fopen(b"from-c", b"w")))
+        sys.exit(7)
+    """
+    assert box.launch(1, source, "--preload=json").wait() == 7
+    assert [path.read_text() for path in box.path.glob("from-*")] == ["kept", "kept"]
+
+
 def test_torch_ranks_have_their_own_random_streams_threads_and_loaders(box):
     need_torch()
     source = """

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None)
 
 
 def serve(settings: dict[str, Any]) -> None:
@@ -106,7 +106,7 @@ def _fork_hazard() -> str | None:
 
 
 def _die_with(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
 
@@ -147,6 +147,7 @@ def _become_rank(request_fd: int, gate: int, stdio: list[int], supervisor: int) 
     sys.argv[1:] = request["arguments"]
     _reopen_stdin()
     _reseed()
+    _skip_inherited_destructors()
     importlib.invalidate_caches()  # files may have come since the server started
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
@@ -157,6 +158,17 @@ def _reopen_stdin() -> None:
     new = open(0, encoding=old.encoding, errors=old.errors, newline="\n", closefd=False)  # noqa: SIM115
     new.buffer.raw.name = "<stdin>"  # type: ignore[attr-defined]
     sys.stdin = sys.__stdin__ = new  # type: ignore[misc]
+
+
+def _skip_inherited_destructors() -> None:
+    """libtorch's static destructors take 0.2 s, while all other ranks wait to restart.
+
+    C exit handlers run last to first. So Python's shutdown, and whatever this rank registers from
+    now on, runs as usual; then C's files are flushed, and it exits before the server's handlers.
+    """
+    if hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc._exit, None)
+        _libc["__cxa_atexit"](_libc.fflush, None, None)
 
 
 def _reseed() -> None:
