@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from nodelaunch.host.gpus import read_gpus
 from nodelaunch.host.programs import which
+from nodelaunch.host.sysfs import read_text
 from nodelaunch.host.topology import allowed_cpus, read_topology
 from nodelaunch.plan.machine import Machine, Numactl
 
@@ -24,6 +25,15 @@ def inherited_environment() -> dict[str, str]:
     if given:
         environ["LC_CTYPE"] = os.fsdecode(given[0].partition(b"=")[2])
     return environ
+
+
+def dlts_variables(root: str) -> dict[str, str]:
+    """On DLTS clusters, DeepSpeed's elastic mode passes these two on from the pod's file."""
+    lines = read_text(f"{root}/dlts-runtime/env/pod.env").splitlines()
+    pairs = (line.strip().removeprefix("export ").partition("=") for line in lines)
+    return {
+        name: value for name, _, value in pairs if name in ("FC_TASKROLE_NAME", "FC_TASK_INDEX")
+    }
 
 
 def read_machine(environ: Mapping[str, str], binding: bool = False) -> Machine:

@@ -26,19 +26,27 @@ class Job:
         self.world = find_world(spec, machine)
         self.front = os.getpid()
         self.id = os.urandom(4).hex()
-        self.run_id = spec.rdzv_id or (self.id if self.world.nodes == 1 else "none")
+        shared_id = machine.environ.get("ELASTIC_RUN_ID") if spec.enable_elastic_training else None
+        alone = self.world.size == len(self.world.local_ranks) and not self.world.meets
+        self.run_id = spec.rdzv_id or shared_id or (self.id if alone else "none")
         self.state_folder = f"{state_root(machine.environ)}/{machine.host}-{self.id}"
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
         self._ports = PortClaim()
         self._stamped = 0
 
-    def plan(self, number: int = 0) -> Plan:
-        """Each call claims a port anew."""
+    def plan(
+        self, number: int = 0, world: World | None = None, restarts: int | None = None
+    ) -> Plan:
+        """Attempt `number`. Without a `world` from a rendezvous, each call claims a port anew."""
         self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
         stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(self._stamped))
-        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp, number)
-        return make_plan(self.spec, self.machine, self._with_port(self.world), attempt)
+        restarts = number if restarts is None else restarts
+        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp, number, restarts)
+        return make_plan(self.spec, self.machine, world or self._with_port(self.world), attempt)
+
+    def claim_port(self) -> int:
+        return self._ports.free()
 
     @functools.cached_property
     def foreseen(self) -> Plan:
@@ -96,6 +104,6 @@ class Job:
         if not world.master_port:
             preferred = DEFAULT_PORT if self.spec.world_info else None
             return world._replace(master_port=self._ports.free(preferred))
-        if world.first_rank == 0 and not self.spec.dry_run:
+        if world.first_rank == 0 and not (self.spec.dry_run or world.meets):
             self._ports.named(world.master_port)
         return world

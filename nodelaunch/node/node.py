@@ -36,6 +36,7 @@ class Node:
         script = self.spec.words[0]
         self._described = LiveJob(job.id, job.state_folder, script, tag_descendants(), launchers)
         self.ranks: Sequence[Rank] = ()  # those of the current attempt
+        self.progress_elsewhere = 0.0  # when another node's ranks were last known to make any
         self.orders.forward = self._forward
         self.describe()
 

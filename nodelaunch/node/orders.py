@@ -35,6 +35,7 @@ class Orders:
         self.hurry = False  # a second Ctrl-C: skip the grace
         self.suspended = False
         self._resumed_at = 0.0
+        self.on_stop: list[Callable[[], object]] = []
         self.forward: Callable[[int], object] = lambda signum: None
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
         self._forwarded = set[int](FORWARDED).difference(stopping)
@@ -50,6 +51,8 @@ class Orders:
     def end_job(self, cause: Cause, signum: int = signal.SIGTERM) -> None:
         if not self.stop:
             self.stop, self.stop_signal = cause, signum
+            for listener in self.on_stop:
+                listener()
 
     def reader_gone(self) -> None:
         if signal.SIGHUP in self._signals:

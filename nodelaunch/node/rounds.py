@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.node.health import check_health
 from nodelaunch.node.node import Node
 from nodelaunch.plan import restarts
 from nodelaunch.plan.ranks import Plan
@@ -19,6 +21,7 @@ class Rounds:
         self.cause: Cause | None = None  # why the job ended, once `next_plan` has said so
         self.verdict = ""  # why it did not start again
         self.interruption: Cause | None = None  # another node's reason to end this attempt
+        self.has_peers = False  # whether such a reason can come at all
         self._failures: list[Failure] = []
         self._began = 0.0
         self._restarting = False
@@ -30,13 +33,12 @@ class Rounds:
             self.cause = last.cause
             if not (self._restarting and last.cause) or last.survivors:
                 return None
-            self.announce_restart(len(self._failures))
-            if pause := restarts.delay(node.spec, self._failures):
-                node.console.info(f"it keeps failing early in the same way: waiting {pause:g} s")
-                node.loop.run_until(lambda: node.orders.stop, pause)
-            if node.orders.stop:
-                self.cause = node.orders.stop
-                return None
+            self.pause_for_restart(len(self._failures), restarts.delay(node.spec, self._failures))
+        if problem := not node.orders.stop and check_health(node):
+            raise LaunchError(problem, LAUNCH_FAILED)
+        if node.orders.stop:
+            self.cause = node.orders.stop
+            return None
         self._began, self._restarting = time.monotonic(), False
         return node.job.plan(len(self._failures))
 
@@ -53,11 +55,14 @@ class Rounds:
         spec = self.node.spec
         return spec.restart_grace if self._restarting and not self.node.orders.stop else spec.grace
 
-    def announce_restart(self, number: int) -> None:
-        spec = self.node.spec
-        if not self.node.orders.stop:
-            budget = "" if spec.restart_window else f" of {spec.restarts}"
-            self.node.console.warning(f"restart {number}{budget}")
+    def pause_for_restart(self, number: int, pause: float) -> None:
+        node = self.node
+        if not node.orders.stop:
+            budget = "" if node.spec.restart_window else f" of {node.spec.restarts}"
+            node.console.warning(f"restart {number}{budget}")
+            if pause:
+                node.console.info(f"it keeps failing early in the same way: waiting {pause:g} s")
+                node.loop.run_until(lambda: node.orders.stop, pause)
 
     def close(self) -> None:
         """Called once, after the last attempt, however the job ended."""

@@ -8,6 +8,7 @@ import functools
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NoReturn
 
@@ -79,6 +80,19 @@ def _become_child(
         os.write(2, f"nodelaunch: {error!r}\n".encode())
     finally:
         os._exit(status)
+
+
+def own_python(module: str) -> list[str]:
+    """The command for a helper that runs `module.main()`. Only SIGKILL ends it, as Slurm signals
+    every process of a step; and no file in the user's folder can shadow a module.
+    """
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    code = (
+        f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; import signal; "
+        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); "
+        f"import {module}; {module}.main()"
+    )
+    return [sys.executable, "-c", code]
 
 
 def spawn(

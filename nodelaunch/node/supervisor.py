@@ -140,7 +140,8 @@ class Supervisor:
         """The first rank to exit may be a victim. Stopping the rest now would hide the cause."""
         began = time.monotonic()
         while not self._reason_to_stop():
-            left = began + doubt([rank.state() for rank in self._ranks]) - time.monotonic()
+            ranks = [rank.state() for rank in self._ranks]
+            left = began + doubt(ranks, self._rounds.has_peers) - time.monotonic()
             if left <= 0:
                 return
             self._node.tree.await_change(left, unless=self._reason_to_stop)

@@ -19,7 +19,7 @@ class Watchdog:
         self._node, self._ranks, self._on_hang = node, node.ranks, on_hang
         self._timeout = node.spec.hang_timeout or float("inf")
         self._first_timeout = node.spec.first_progress_timeout or self._timeout
-        self._excused_at = time.monotonic()  # no silence before this counts
+        self._began = self._excused_at = time.monotonic()  # no silence before this counts
         self._was_debugging = self._cancelled = False
         self._timer = node.loop.after(min(self._timeout, self._first_timeout), self._check)
 
@@ -48,7 +48,9 @@ class Watchdog:
         since = max(self._excused_at, self._node.orders.suspended_at)
         since = max([since, *(rank.excused_at() for rank in self._ranks)])
         beats = {r.plan.rank: beat for r in self._ranks if not r.end and (beat := r.last_beat())}
-        progress = max(rank.progress_at() for rank in self._ranks)
+        progress = max((rank.progress_at() for rank in self._ranks), default=0)
+        if self._node.progress_elsewhere > self._began:
+            progress = max(progress, self._node.progress_elsewhere)
 
         if late := [
             rank for rank, beat in beats.items() if max(beat, since) + self._timeout <= now

@@ -50,7 +50,7 @@ def route_output(
             "host": world.host,
             "rank": rank,
             "local_rank": local_rank,
-            "role_name": spec.role,
+            "role_name": spec.role_name,
         }
         for field, value in fields.items():
             prefix = prefix.replace(f"${{{field}}}", str(value))

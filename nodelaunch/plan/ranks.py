@@ -51,6 +51,7 @@ class Attempt(NamedTuple):
     log_folder: str | None = None
     stamp: str = ""  # the time, for file names
     number: int = 0
+    restarts: int = 0  # fewer, where the nodes have changed: that is no restart
 
 
 class Plan(NamedTuple):
@@ -119,6 +120,8 @@ def _doubts(spec: Spec, world: World) -> Iterator[str]:
             yield f"{spec.spelled(flag)} hides every rank, as there are only {size}"
     if (spec.stdin_rank or 0) >= world.size:
         yield f"{spec.spelled('stdin_rank')} names no rank, as there are only {world.size}"
+    if world.meets:
+        return
     if world.nodes > 1 and world.master_addr == "127.0.0.1" and "master_addr" not in spec.given:
         yield "the master address is 127.0.0.1, which other hosts cannot reach; see --master_addr"
     if world.size > len(world.local_ranks) and spec.hang_timeout:
@@ -142,15 +145,17 @@ def _job_variables(spec: Spec, machine: Machine, world: World, attempt: Attempt)
         "LOCAL_WORLD_SIZE": world.local_size,
         "GROUP_RANK": world.node_rank,
         "GROUP_WORLD_SIZE": world.nodes,
-        "ROLE_NAME": spec.role,
+        "ROLE_NAME": spec.role_name,
         "ROLE_WORLD_SIZE": world.size,
         "TORCHELASTIC_RUN_ID": attempt.run_id,
-        "TORCHELASTIC_RESTART_COUNT": attempt.number,
+        "TORCHELASTIC_RESTART_COUNT": attempt.restarts,
         "TORCHELASTIC_MAX_RESTARTS": spec.restarts,
         # Rank 0 hosts the store. An inherited True would make it wait for one for ever.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if spec.enable_elastic_training:
+        defaults["NCCL_ASYNC_ERROR_HANDLING"] = 1
     if not spec.no_stack_hook:
         defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
     if world.local_size > 1:
@@ -164,7 +169,7 @@ def _command(spec: Spec, machine: Machine, local_rank: int, as_told: str) -> tup
     if not spec.world_info:  # under DeepSpeed's flags, this text is the script's own
         words = tuple(word.replace("${local_rank}", str(local_rank)) for word in words)
     script, *arguments = words
-    if spec.world_info and not spec.no_local_rank:
+    if spec.passes_local_rank:
         arguments.insert(0, f"--local_rank={as_told}")
     if not spec.runs_python:
         return (script, *arguments)

@@ -17,7 +17,7 @@ _output = Group("Output and logs")
 _hangs = Group("Hangs")
 _stopping = Group("Stopping")
 _restarts = Group("Restarts")
-_rendezvous = Group("Rendezvous")
+_rendezvous = Group("Elastic mode")
 _idle = Group("Accepted for torchrun's sake, with no effect")
 
 
@@ -34,7 +34,12 @@ class Spec(Options):
         pet=True,
     )
     nnodes = _world.value(
-        "N", values.node_range, None, "The number of nodes.", aliases=["--nnode"], pet=True
+        "N",
+        values.node_range,
+        None,
+        "The number of nodes; MIN:MAX makes the job elastic.",
+        aliases=["--nnode"],
+        pet=True,
     )
     standalone = _world.switch("One node, on a free port, whatever surrounds it.", pet=True)
     world_info = _world.value(
@@ -185,13 +190,52 @@ class Spec(Options):
         "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
     )
 
-    rdzv_backend = _rendezvous.value("NAME", nonempty, "static", "How the nodes meet.", pet=True)
-    rdzv_endpoint = _rendezvous.value("HOST:PORT", values.endpoint, None, "Where.", pet=True)
-    rdzv_id = _rendezvous.value("ID", nonempty, None, "The job's name.", pet=True)
-    rdzv_conf = _rendezvous.value("K=V,...", values.settings, None, "Settings.", pet=True)
+    rdzv_backend = _rendezvous.value(
+        "NAME",
+        nonempty,
+        "static",
+        "c10d, static, etcd-v2, or a backend registered with torch.",
+        pet=True,
+    )
+    rdzv_endpoint = _rendezvous.value(
+        "HOST:PORT", values.endpoint, None, "Where the nodes meet.", pet=True
+    )
+    rdzv_id = _rendezvous.value(
+        "ID", nonempty, None, "The job's name, the same on every node.", pet=True
+    )
+    rdzv_conf = _rendezvous.value(
+        "K=V,...",
+        values.settings,
+        None,
+        "Timeouts, such as join_timeout=900, and the backend's settings.",
+        pet=True,
+    )
     local_addr = _rendezvous.value(
         "HOST", values.address, None, "The address at which peers reach this node.", pet=True
     )
+
+    enable_elastic_training = _rendezvous.switch(
+        "DeepSpeed's elastic mode: meet at the master's address and port, with 100 restarts."
+    )
+    min_elastic_nodes = _rendezvous.value(
+        "N", integer(-1, MAX_NODES), None, "With it: the fewest nodes. Default: 1."
+    )
+    max_elastic_nodes = _rendezvous.value(
+        "N", integer(-1, MAX_NODES), None, "With it: the most nodes. Default: all."
+    )
+    node_unit = _rendezvous.value("K", integer(1, MAX_NODES), 1, "Keep the nodes a multiple of K.")
+    no_grow = _rendezvous.switch("Never stop running ranks just to add a node.")
+    grow_cooldown = _rendezvous.value("SECONDS", seconds, 60.0, "The least time between growths.")
+    max_node_drops = _rendezvous.value(
+        "N",
+        integer(0, 10**6),
+        3,
+        "Keep out a host that drops out N times in an hour; 0 never does.",
+    )
+    health_check = _rendezvous.value(
+        "CMD", nonempty, None, "A shell command that this node must pass before each round."
+    )
+    health_check_timeout = _rendezvous.value("SECONDS", seconds, 300.0, "Its time limit.")
 
     monitor_interval = _idle.value("SECONDS", seconds, None, "Nothing is polled.", pet=True)
     start_method = _idle.value(
@@ -207,7 +251,20 @@ class Spec(Options):
 
     @property
     def restarts(self) -> int:
-        return self.max_restarts or 0
+        default = 100 if self.enable_elastic_training else 0
+        return default if self.max_restarts is None else self.max_restarts
+
+    @property
+    def role_name(self) -> str:
+        return "trainer" if self.enable_elastic_training and "role" not in self.given else self.role
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.enable_elastic_training or bool(self.nnodes and self.nnodes[0] < self.nnodes[1])
+
+    @property
+    def passes_local_rank(self) -> bool:
+        return bool(self.world_info) and not (self.no_local_rank or self.is_elastic)
 
     @property
     def splits_streams(self) -> bool:
@@ -230,18 +287,22 @@ class Spec(Options):
     def binds(self) -> bool:
         return bool(self.bind_cores_to_rank or self.bind_core_list or self.numa_binding)
 
-    def idle_flags(self) -> list[str]:
+    def idle_flags(self, meets: bool) -> list[str]:
         """Those that were given and change nothing."""
         declared = self.declared()
         idle = {name for name in self.given if declared[name].group == _idle.title}
-        idle |= {"rdzv_conf", "local_addr"}
-        if self.rdzv_backend != "static" or self.standalone:
+        if not meets:
+            idle |= {"rdzv_conf", "local_addr", "node_unit", "no_grow", "grow_cooldown"}
+            idle |= {"max_node_drops"}
+        if not self.enable_elastic_training:
+            idle |= {"min_elastic_nodes", "max_elastic_nodes"}
+        if not meets and (self.rdzv_backend != "static" or self.standalone):
             idle |= {"rdzv_backend", "rdzv_endpoint"}
         elif self.rdzv_endpoint:
             idle |= {"master_addr", "master_port"} if self.rdzv_endpoint[1] else {"master_addr"}
         if not self.binds:
             idle |= {"no_smt", "no_memory_binding"}
-        if not self.restarts:
+        if not (self.restarts or meets):
             idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
         if not self.log_max_size:
             idle.add("log_keep")
@@ -258,11 +319,9 @@ class Spec(Options):
                 )
         if self.json and not self.dry_run:
             raise LaunchError("--json shows a plan; add --dry_run")
-        least, most = self.nnodes or (1, 1)
+        most = self.nnodes[1] if self.nnodes else 1
         if self.standalone and most > 1:
             raise LaunchError(f"--standalone is one node, but --nnodes allows {most}; drop one")
-        if least < most or (most > 1 and self.rdzv_backend != "static"):
-            raise LaunchError("only a fixed --nnodes works, with --node_rank and --master_addr")
 
 
 _CONFLICTS = (

@@ -27,7 +27,7 @@ class Task(NamedTuple):
     local_size: int = 1
     own_gpus: bool = False  # the starter has narrowed this task's GPUs to its share
     own_cpus: bool = False
-    total_gpus: int | None = None
+    may_be_uneven: bool = False
 
 
 def find_task(environ: Mapping[str, str], host: str) -> Task | None:
@@ -83,7 +83,6 @@ def _slurm(environ: Mapping[str, str]) -> Task | None:
     index = read_variable(environ, "SLURM_PROCID", _number)
     if "arbitrary" in environ.get("SLURM_DISTRIBUTION", ""):
         index = sum(counts[:node]) + local  # task 0 may be anywhere; rank 0 must be on node 0
-    total = environ.get("SLURM_GPUS", "").rpartition(":")[2]
     gpu_binding = environ.get("SLURMD_TRES_BIND", "") + environ.get("SLURM_TRES_BIND", "")
     return Task(
         source=f"Slurm step {job}.{step}",
@@ -97,7 +96,7 @@ def _slurm(environ: Mapping[str, str]) -> Task | None:
         local_size=counts[node],
         own_gpus=bool(re.search("per_task|single|map_gpu|mask_gpu", gpu_binding)),
         own_cpus=len(set(environ.get("SLURM_CPU_BIND_LIST", "").split(","))) > 1,
-        total_gpus=int(total) if total.isdecimal() else None,
+        may_be_uneven="SLURM_GPUS" in environ,  # asked for as a total, with --gpus
     )
 
 

@@ -28,6 +28,7 @@ class World(NamedTuple):
     gpus_per_rank: int = 1
     device_ids: tuple[str, ...] | None = None  # as --world_info names them
     task: Task | None = None  # set when each of the node's ranks has an agent of its own
+    meets: bool = False  # the rest is then provisional, until a rendezvous settles it
     origin: str = ""  # how the world was worked out, when the flags did not say
 
     @property
@@ -47,8 +48,13 @@ def find_world(spec: Spec, machine: Machine) -> World:
         world = _from_task(spec, machine, task)
     else:
         world = _alone(spec, machine)
-    if spec.restarts and world.size > len(world.local_ranks):
-        raise LaunchError("--max_restarts works only when one agent has all the ranks")
+    if world.task and spec.restarts:
+        raise LaunchError(
+            f"--max_restarts needs one agent a node, but {world.task.source} has started one for "
+            "each rank; use --ntasks-per-node=1"
+        )
+    if world.nodes > 1 and (spec.restarts or spec.is_elastic or spec.rdzv_backend != "static"):
+        world = world._replace(meets=True)
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
     return world
@@ -139,7 +145,7 @@ def _from_world_info(spec: Spec, text: str) -> World:
 def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
     nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
     task = find_task(environ, machine.host) if nodes > 1 else None
-    if task and not task.size == task.nodes == nodes:
+    if task and (task.size != task.nodes or (task.nodes != nodes and not spec.is_elastic)):
         task = None
     node_rank, origin = spec.node_rank, ""
     if nodes > 1 and "node_rank" not in spec.given:
@@ -148,6 +154,8 @@ def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
         elif "JOB_COMPLETION_INDEX" in environ:
             node_rank = read_variable(environ, "JOB_COMPLETION_INDEX", integer(0, MAX_NODES - 1))
             origin = "node rank from JOB_COMPLETION_INDEX"
+    if spec.is_elastic or spec.restarts or spec.rdzv_backend != "static":
+        nodes = max(nodes, node_rank + 1) if nodes > 1 else 1  # a spare's rank lies beyond
     world = _even_world(spec, machine, nodes, node_rank)._replace(origin=origin)
     if spec.rdzv_endpoint and spec.rdzv_backend == "static" and not spec.standalone:
         host, port = spec.rdzv_endpoint
@@ -162,13 +170,10 @@ def _from_task(spec: Spec, machine: Machine, task: Task) -> World:
         return one_rank_a_task(spec, machine, task)
     node_rank = spec.node_rank if "node_rank" in spec.given else task.rank
     world = _even_world(spec, machine, task.nodes, node_rank)
-    gpus = len(visible_devices(machine))
-    if spec.nproc_per_node is None and task.total_gpus not in (None, gpus * task.nodes):
-        raise LaunchError(
-            f"{task.source} has {task.total_gpus} GPUs on {task.nodes} nodes, and {gpus} here; "
-            f"for uneven nodes start one task a GPU: srun --ntasks {task.total_gpus}"
-        )
-    return _with_master_of(task, spec, world._replace(origin=f"{task.source}, one task a node"))
+    # Slurm tells no node how many GPUs the others have. If that can differ, they must meet.
+    uneven = spec.nproc_per_node is None and task.may_be_uneven
+    world = world._replace(origin=f"{task.source}, one task a node", meets=uneven)
+    return _with_master_of(task, spec, world)
 
 
 def one_rank_a_task(spec: Spec, machine: Machine, task: Task) -> World:

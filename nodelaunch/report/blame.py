@@ -24,12 +24,12 @@ def lost_peer(rank: RankEnd) -> bool:
     return rank.code != -signal.SIGKILL and _words(rank).lost_peer
 
 
-def doubt(ranks: Sequence[RankEnd]) -> float:
+def doubt(ranks: Sequence[RankEnd], has_peers: bool) -> float:
     """How many seconds from the first failure it is worth waiting for a better explanation."""
     first = _first_failure(ranks)
     assert first.code
     running = [rank for rank in ranks if rank.code is None]
-    if running and lost_peer(first):
+    if (running or has_peers) and lost_peer(first):
         return SLOW_SHUTDOWN
     if any(0 < _began(first) - rank.stderr_time < SLOW_SHUTDOWN for rank in _dying(running)):
         return SLOW_SHUTDOWN

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nodelaunch.host.memory import Memory
+from nodelaunch.host.network import is_loopback
 from nodelaunch.plan.ranges import name_ranks
 from nodelaunch.plan.world import World
 from nodelaunch.report.outcome import Cause, RankEnd, signal_name
@@ -48,10 +49,6 @@ def amount(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:,.1f} GiB"
-
-
-def is_loopback(address: str) -> bool:
-    return address in ("localhost", "::1") or address.startswith("127.")
 
 
 def explain(cause: Cause, ranks: Sequence[RankEnd], evidence: Evidence) -> Cause:

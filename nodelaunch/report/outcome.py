@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import signal
 import time
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.host.processes import Process
@@ -28,7 +29,7 @@ class RankEnd(NamedTuple):
 class Cause(NamedTuple):
     """Why an attempt ended, when not in success."""
 
-    kind: str  # "rank", "hang", "signal" or "launch"
+    kind: str  # "rank", "hang", "signal", "membership" or "launch"
     status: int
     summary: str
     time: float
@@ -43,6 +44,11 @@ class Cause(NamedTuple):
     def is_failure(self) -> bool:
         """Whether it is of a kind that a restart might mend."""
         return self.kind in ("rank", "hang")
+
+    @staticmethod
+    def from_json(fields: Sequence[Any] | None) -> Cause | None:
+        cause = Cause(*fields) if fields else None
+        return cause and cause._replace(notes=tuple(cause.notes))
 
     @staticmethod
     def now(kind: str, status: int, summary: str) -> Cause:

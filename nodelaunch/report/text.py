@@ -29,12 +29,12 @@ def describe_world(plan: Plan) -> str:
     return f"{ranks} of {world.size} on {world.host}{origin}, master {master}"
 
 
-def describe_idle_flags(spec: Spec) -> list[str]:
-    return [f"{flag} has no effect on this job" for flag in spec.idle_flags()]
+def describe_idle_flags(spec: Spec, plan: Plan) -> list[str]:
+    return [f"{flag} has no effect on this job" for flag in spec.idle_flags(plan.world.meets)]
 
 
 def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[str]:
-    lines = [f"starting {describe_world(plan)}", *describe_idle_flags(spec)]
+    lines = [f"starting {describe_world(plan)}", *describe_idle_flags(spec, plan)]
     if plan.attempt.log_folder:
         lines.append(f"logs are in {plan.attempt.log_folder}")
     nccl = [name for name in sorted(environ) if name.startswith(("NCCL", "TORCH_NCCL"))]
@@ -77,7 +77,8 @@ def describe_attempts(attempts: Sequence[Outcome]) -> str:
         if following:
             lost += following.started - ended
             line += f", and {following.started - ended:.2f} s passed before the next"
-        lines.append(f"{line}: {cause.summary if cause else 'succeeded'}")
+        success = "succeeded on this node" if following else "succeeded"
+        lines.append(f"{line}: {cause.summary if cause else success}")
     return "\n".join([f"{len(attempts)} attempts, with {lost:.2f} s lost between them:", *lines])
 
 

@@ -19,7 +19,17 @@ from pathlib import Path
 from measure import PYTHON, ROOT
 from plot import draw
 
-SUITES = ("launch", "planning", "relay", "blame", "restart", "goodput", "scale")
+SUITES = (
+    "launch",
+    "planning",
+    "relay",
+    "blame",
+    "restart",
+    "goodput",
+    "scale",
+    "elastic",
+    "rounds",
+)
 
 
 def shown(figure: float) -> str:

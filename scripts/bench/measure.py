@@ -66,6 +66,18 @@ def started(command: list[str], **options: Any) -> Iterator[subprocess.Popen[byt
         process.wait()
 
 
+@contextlib.contextmanager
+def testbed(nodes: int) -> Iterator[str]:
+    """The testbed's command, with that many nodes up. Needs root."""
+    command = str(ROOT / "scripts/testbed")
+    ENVIRONMENT["TESTBED_DIR"] = f"/tmp/nodelaunch-bench-testbed-{os.getpid()}"
+    wall_time([command, "up", str(nodes)])
+    try:
+        yield command
+    finally:
+        wall_time([command, "down"])
+
+
 def wall_time(command: list[str]) -> float:
     began = time.monotonic()
     with started(command) as process:

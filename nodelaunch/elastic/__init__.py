@@ -1,0 +1,1 @@
+"""Jobs whose nodes agree, through torch's rendezvous backends, on who runs what and when."""

@@ -1,0 +1,67 @@
+"""This machine's addresses, found through sockets."""
+
+from __future__ import annotations
+
+import socket
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1", "::", "0.0.0.0") or address.startswith("127.")
+
+
+def resolve(host: str) -> list[str]:
+    """Its numeric addresses; none if the name is unknown. This can block."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+def _datagram_socket(address: str) -> socket.socket:
+    return socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM)
+
+
+def is_own(address: str) -> bool:
+    try:
+        with _datagram_socket(address) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
+
+
+def source_for(address: str) -> str | None:
+    """The address from which we would reach that one. No packet is sent."""
+    try:
+        with _datagram_socket(address) as probe:
+            probe.connect((address, 9))
+            return str(probe.getsockname()[0])
+    except OSError:
+        return None
+
+
+def interfaces() -> dict[str, str]:
+    """Each address that another host might reach, and its interface. IPv4 comes first."""
+    import psutil
+
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    entries = [(a, name) for name, own in psutil.net_if_addrs().items() if name in up for a in own]
+    return {
+        entry.address: name
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for entry, name in entries
+        if entry.family == family and not is_loopback(entry.address) and "%" not in entry.address
+    }
+
+
+def gloo_warning(address: str) -> str | None:
+    """Gloo gives its peers whatever the host's own name resolves to."""
+    name = socket.gethostname()
+    own = resolve(name)
+    if is_loopback(address) or (own and not is_loopback(own[0])):
+        return None
+    return (
+        f"the name {name} resolves to {own[0] if own else 'nothing'} here, so gloo would give its "
+        f"peers a loopback address; set GLOO_SOCKET_IFNAME={interfaces().get(address, 'INTERFACE')}"
+    )

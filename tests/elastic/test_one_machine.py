@@ -1,0 +1,89 @@
+"""The rendezvous, with all of its agents on this machine."""
+
+import signal
+import sys
+
+import pytest
+
+from harness import ROOT, assert_refused, free_port, need_torch
+
+FAILS_ONCE = "dump(); sys.exit(RANK == 1 and ATTEMPT == 0)"
+PLUG_IN = """
+    from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, dynamic_rendezvous
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import create_rdzv_handler
+
+    class Dynamic(dynamic_rendezvous.DynamicRendezvousHandler):
+        def get_backend(self):
+            return "mine"
+
+    def dynamic():
+        def create(params):
+            backend, store = c10d_rendezvous_backend.create_backend(params)
+            return Dynamic.from_backend(params.run_id, store, backend, params.min_nodes, params.max_nodes)
+        return create
+
+    def fixed():
+        def create(params):
+            handler = create_rdzv_handler(params)
+            handler.get_backend = lambda: "mine"
+            return handler
+        return create
+"""  # noqa: E501
+
+
+@pytest.mark.parametrize("backend", ["static", "file", "dynamic", "fixed"])
+def test_restart_across_nodes_on_each_backend(box, backend):
+    need_torch()
+    flags = [f"--master_port={free_port()}"]
+    if backend == "file":
+        flags = ["--rdzv_backend=c10d", "--rdzv_endpoint=store", "--rdzv_conf=store_type=file"]
+    elif backend != "static":
+        box.write("site/plug_in.py", PLUG_IN)
+        box.write("site/p-1.dist-info/METADATA", "Name: p\nVersion: 1\n")
+        entry = f"[torchrun.handlers]\nmine = plug_in:{backend}\n"
+        box.write("site/p-1.dist-info/entry_points.txt", entry)
+        box.env["PYTHONPATH"] = str(box.path / "site")
+        flags = ["--rdzv_backend=mine", f"--rdzv_endpoint=localhost:{free_port()}"]
+    flags += ["--nnodes=2", "--max_restarts=1", box.script(FAILS_ONCE)]
+    jobs = [box.start(f"--node_rank={node}", *flags) for node in (0, 1)]
+    assert [job.wait() for job in jobs] == [0, 0]
+    assert [seen["env"]["TORCHELASTIC_RESTART_COUNT"] for seen in box.dumps().values()] == ["1"] * 2
+    assert not box.leftovers()
+
+
+@pytest.mark.parametrize(
+    ("is_host", "said"), [(0, "the rendezvous store"), (1, "more nodes"), (1, None)]
+)
+def test_signal_ends_an_agent_in_any_state(box, is_host, said):
+    need_torch()
+    flags = ["--rdzv_backend=c10d", f"--rdzv_endpoint=localhost:{free_port()}"]
+    job = box.launch(1, "ready()", "--nnodes=2:3", f"--rdzv_conf=is_host={is_host}", *flags)
+    job.await_text(f"waiting for {said}") if said else job.supervisor
+    job.signal(signal.SIGINT)
+    assert job.wait() == 130
+    assert not box.leftovers() and "Traceback" not in job.err
+
+
+def test_without_torch_the_extra_is_named(box):
+    command = [sys.executable, "-S", "-m", "nodelaunch", "--nnodes=1:2", box.script("ready()")]
+    assert_refused(box, box.spawn(command, env={"PYTHONPATH": str(ROOT)}), ".[torch]")
+
+
+@pytest.mark.parametrize(
+    ("flag", "phrase"),
+    [
+        ("--rdzv_backend=etcd", "use etcd-v2"),
+        ("--rdzv_backend=zookeeper", "is not registered"),
+        ("--rdzv_conf=join_timeout=soon", "--rdzv_conf join_timeout: expected"),
+        ("--node_unit=4", "no multiple from 2 to 3"),
+    ],
+)
+def test_bad_terms(box, flag, phrase):
+    need_torch()
+    assert_refused(box, box.start("--nnodes=2:3", flag, box.script("ready()")), phrase)
+
+
+def test_failed_health_check_ends_a_single_node_job(box):
+    job = box.launch(1, "ready()", "--health_check=sleep 280", "--health_check_timeout=0.1")
+    assert_refused(box, job, "did not end within 0.1 s", status=125)
+    assert not box.leftovers()
