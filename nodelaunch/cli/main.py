@@ -8,7 +8,7 @@ import signal
 import sys
 
 # Each command, and its module.
-COMMANDS: dict[str | None, str] = {"stacks": "stacks", "clean": "clean"}
+COMMANDS: dict[str | None, str] = {name: name for name in ("run", "check", "stacks", "clean")}
 
 
 def main() -> None:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
+import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.host.sysfs import read_text
 from nodelaunch.node.stacks import take_stacks
 from nodelaunch.node.state import LiveJob, find_jobs
 from nodelaunch.plan.options import Options
@@ -31,8 +36,22 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
-            print(describe_stacks(take_stacks(job.ranks, environ)))
+            is_driver = os.path.exists(f"{job.folder}/ask")
+            print(
+                _ask_driver(job) if is_driver else describe_stacks(take_stacks(job.ranks, environ))
+            )
     return 0
+
+
+def _ask_driver(job: LiveJob) -> str:
+    answer, deadline = f"{job.folder}/stacks.json", time.monotonic() + 30
+    with contextlib.suppress(OSError):
+        os.unlink(answer)
+    with contextlib.suppress(OSError), open(f"{job.folder}/ask", "r+b", buffering=0) as fifo:
+        fifo.write(b"?")
+    while not (text := read_text(answer)) and job.is_running and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return str(json.loads(text)) if text else "its driver did not answer"
 
 
 def _names(job: LiveJob) -> set[str]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import os
 import socket
-import sys
 import time
 
-from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.node.channel import LineReader, Message, encode
 from nodelaunch.node.health import check_health
 from nodelaunch.node.node import Node
@@ -29,7 +28,7 @@ _GOODBYE_WAIT = 0.5
 class ElasticRounds(Rounds):
     def __init__(self, node: Node, meeting: Meeting) -> None:
         super().__init__(node)
-        self.has_peers = True
+        self.has_peers, self.agreed = True, False
         self._meeting = meeting
         self._where = endpoint(meeting.host, meeting.port)
         self._view: Message = {}
@@ -93,6 +92,7 @@ class ElasticRounds(Rounds):
         self.cause = self.node.orders.stop or self._fatal
         if self._view.get("closed") and not self.node.orders.stop:
             self.cause, self.verdict = Cause.from_json(self._view["ending"]), self._view["verdict"]
+            self.agreed = True
             return True
         return bool(self.cause)
 
@@ -250,13 +250,3 @@ class ElasticRounds(Rounds):
         self._fatal = self._fatal or Cause.now("launch", status, why)
         self._news += 1
         self._interrupt(self._fatal)
-
-
-def check_torch() -> None:
-    from importlib.util import find_spec
-
-    if not find_spec("torch"):
-        raise LaunchError(
-            f"a rendezvous needs torch, which {sys.executable} lacks; install nodelaunch's extra "
-            "named torch: pip install '.[torch]' in its clone"
-        )

@@ -27,6 +27,12 @@ def inherited_environment() -> dict[str, str]:
     return environ
 
 
+def with_interpreter_on_path(environ: Mapping[str, str]) -> dict[str, str]:
+    """So that ranks find the tools of an environment that was never activated."""
+    folder, path = os.path.dirname(sys.executable), environ.get("PATH", os.defpath)
+    return {**environ, "PATH": path if folder in path.split(":") else f"{folder}:{path}"}
+
+
 def dlts_variables(root: str) -> dict[str, str]:
     """On DLTS clusters, DeepSpeed's elastic mode passes these two on from the pod's file."""
     lines = read_text(f"{root}/dlts-runtime/env/pod.env").splitlines()

@@ -6,6 +6,9 @@ import os
 from collections.abc import Mapping
 
 from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError, quoted
+from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.ranks import interpreter
+from nodelaunch.plan.spec import Spec
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
@@ -37,3 +40,9 @@ def check_script(path: str, environ: Mapping[str, str]) -> None:
         raise LaunchError(f"the script {shown} does not exist{where}; {fix}")
     if not os.access(path, os.R_OK):
         raise LaunchError(f"the script {shown} cannot be read; check its permissions")
+
+
+def check_command(spec: Spec, script: str, machine: Machine) -> None:
+    check_program(interpreter(machine) if spec.runs_python else script, machine.environ)
+    if spec.runs_python and not spec.module:
+        check_script(script, machine.environ)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -26,12 +27,24 @@ class LineReader:
         on_line: Callable[[bytes], object],
         on_end: Callable[[], object],
         longest: int = 1 << 26,
+        unread: bytes = b"",
     ) -> None:
         self._loop, self._fd, self._on_line, self._on_end = loop, fd, on_line, on_end
         self._longest = longest
         self._unfinished = bytearray()
         self.ended = False
         self.resume()
+        if unread:  # what an earlier reader took from `fd` and did not use
+            self._take(unread)
+
+    def drain(self) -> None:
+        """Take what is there now, and then nothing more."""
+        os.set_blocking(self._fd, False)
+        with contextlib.suppress(OSError):
+            while not self.ended:
+                self._take(os.read(self._fd, 1 << 16))
+        self.pause()
+        self.ended = True
 
     def pause(self) -> None:
         self._loop.forget(self._fd)
@@ -47,6 +60,9 @@ class LineReader:
             return
         except OSError:
             data = b""
+        self._take(data)
+
+    def _take(self, data: bytes) -> None:
         self._unfinished += data
         if b"\n" in data:
             *lines, rest = bytes(self._unfinished).split(b"\n")

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 
 from nodelaunch.node.loop import Loop
+from nodelaunch.node.orders import Orders
 from nodelaunch.node.outlet import Outlet
 from nodelaunch.node.screen import Screen
 from nodelaunch.plan.spec import LOG_LEVELS
 from nodelaunch.report.secrets import redact
 
+PATIENCE = 2.0  # after a failure, how long a reader may take nothing before we leave
 _COLOURS = {"debug": 2, "info": 1, "warning": 33, "error": 31}
 
 
@@ -27,20 +29,24 @@ class Console:
         same = os.path.samestat(os.fstat(1), os.fstat(2))
         self.err = self.out if same else Screen(Outlet(loop, 2), os.isatty(2))
         self.outlets = {self.out.outlet, self.err.outlet}
-        self.screens = (self.out, self.err)
+        self.divert: Callable[[str, str], object] | None = None  # takes our own words instead
         self._complained: set[int | None] = set()
 
+    @property
+    def screens(self) -> tuple[Screen, Screen]:
+        return self.out, self.err
+
     def debug(self, text: str) -> None:
-        self._say("debug", text)
+        self.say("debug", text)
 
     def info(self, text: str) -> None:
-        self._say("info", text)
+        self.say("info", text)
 
     def warning(self, text: str) -> None:
-        self._say("warning", f"warning: {text}")
+        self.say("warning", f"warning: {text}")
 
     def error(self, text: str) -> None:
-        self._say("error", text)
+        self.say("error", text)
 
     def cannot_write(self, path: str, error: OSError) -> None:
         if error.errno not in self._complained:
@@ -50,11 +56,21 @@ class Console:
                 "file takes is shown here"
             )
 
-    def _say(self, level: str, text: str) -> None:
-        if LOG_LEVELS.index(level) >= self._level:
-            text = redact(text, self._secrets)
+    def say(self, level: str, text: str) -> None:
+        if LOG_LEVELS.index(level) < self._level:
+            return
+        text = redact(text, self._secrets)
+        if self.divert:
+            self.divert(level, text)
+        else:
             name = self.err.coloured(b"nodelaunch:", _COLOURS[level])
             self.err.write(self, name + f" {text}\n".encode(errors="backslashreplace"))
+
+    def finish(self, succeeded: bool, orders: Orders) -> None:
+        """After a success every byte is delivered, unless the user gives up on it."""
+        if succeeded:
+            self.flush(unless=lambda: orders.stop)
+        self.flush(PATIENCE, unless=lambda: orders.hurry)
 
     def flush(self, patience: float = math.inf, unless: Callable[[], object] = bool) -> None:
         """Deliver the backlog, but give up on a reader that takes nothing for `patience`."""

@@ -6,20 +6,21 @@ import contextlib
 import functools
 import os
 import time
+from collections.abc import Iterator
 
-from nodelaunch.host.programs import check_program, check_script
+from nodelaunch.host.programs import check_command
 from nodelaunch.node.logfile import make_log_folder
 from nodelaunch.node.pidfile import save_pid
 from nodelaunch.node.ports import PortClaim
 from nodelaunch.node.state import make_job_folder, remove_folder, state_root
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import Attempt, Plan, interpreter, make_plan
+from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import DEFAULT_PORT, World, find_world
 
 
 class Job:
-    """This node's part of a job. Until `prepare`, it leaves no trace."""
+    """This node's part of a job. Until it is `prepared`, it leaves no trace."""
 
     def __init__(self, spec: Spec, machine: Machine) -> None:
         self.spec, self.machine = spec, machine
@@ -33,6 +34,7 @@ class Job:
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
         self._ports = PortClaim()
+        self.undo = contextlib.ExitStack()
         self._stamped = 0
 
     def plan(
@@ -57,10 +59,17 @@ class Job:
         if self.state_folder:
             remove_folder(f"{self.state_folder}/attempt_{plan.attempt.number}")
 
-    def prepare(self, undo: contextlib.ExitStack) -> None:
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        with self.undo:
+            self._prepare(self.undo)
+            yield
+
+    def _prepare(self, undo: contextlib.ExitStack) -> None:
         """Raise any error that can be foreseen, and only then make the job's files."""
         spec = self.spec
-        self._check_command(self.foreseen)
+        for script in {rank.command[2 if spec.runs_python else 0] for rank in self.foreseen.ranks}:
+            check_command(spec, script, self.machine)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:
             save_pid(spec.save_pid, self.front, undo)
@@ -88,17 +97,6 @@ class Job:
             return None
         name = f"{self.run_id.replace('/', '-')}_{self.machine.host}-{self.id}"
         return os.path.join(os.path.abspath(parent), name)
-
-    def _check_command(self, plan: Plan) -> None:
-        environ = self.machine.environ
-        script_at = 2 if self.spec.runs_python else 0
-        for script in {rank.command[script_at] for rank in plan.ranks}:
-            if not self.spec.runs_python:
-                check_program(script, environ)
-            elif not self.spec.module:
-                check_script(script, environ)
-        if self.spec.runs_python:
-            check_program(interpreter(self.machine), environ)
 
     def _with_port(self, world: World) -> World:
         if not world.master_port:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +15,8 @@ from nodelaunch.plan.ranks import Plan
 from nodelaunch.report.outcome import Cause, Outcome, RankEnd
 from nodelaunch.report.records import VERSION, cause_fields, end_fields, plan_fields, result_fields
 from nodelaunch.report.secrets import redact_fields
+
+RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
 
 
 class Journal:
@@ -50,3 +54,12 @@ class Journal:
                 write_json(path, redact_fields(fields, self._environ))
             except OSError as error:
                 self._console.cannot_write(path, error)
+
+
+def leave_result(environ: Mapping[str, str], cause: Cause | None) -> None:
+    """For `nodelaunch status`, in the folder of a submitted or detached job."""
+    if folder := environ.get(RESULT_FOLDER):
+        fields = {"version": VERSION, "cause": cause_fields(cause)}
+        with contextlib.suppress(OSError):
+            name = f"result-{os.uname().nodename}-{os.getpid()}.json"
+            write_json(f"{folder}/{name}", redact_fields(fields, environ))

@@ -19,6 +19,7 @@ from nodelaunch.node.spawn import fork, raise_file_limit
 from nodelaunch.node.state import LiveJob
 from nodelaunch.node.tree import Tree
 from nodelaunch.report.hang import Stack
+from nodelaunch.report.outcome import Cause
 
 
 class Node:
@@ -36,6 +37,7 @@ class Node:
         script = self.spec.words[0]
         self._described = LiveJob(job.id, job.state_folder, script, tag_descendants(), launchers)
         self.ranks: Sequence[Rank] = ()  # those of the current attempt
+        self.end_attempt: Callable[[Cause], object] = lambda cause: None
         self.progress_elsewhere = 0.0  # when another node's ranks were last known to make any
         self.orders.forward = self._forward
         self.describe()

@@ -36,6 +36,7 @@ class Orders:
         self.suspended = False
         self._resumed_at = 0.0
         self.on_stop: list[Callable[[], object]] = []
+        self.on_signal: list[Callable[[int], object]] = []
         self.forward: Callable[[int], object] = lambda signum: None
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
         self._forwarded = set[int](FORWARDED).difference(stopping)
@@ -61,6 +62,8 @@ class Orders:
 
     def obey(self, signum: int) -> None:
         """Act on a signal that the user sent to the launcher."""
+        for listener in self.on_signal:
+            listener(signum)
         if signum in self._forwarded:
             self.forward(signum)
         elif signum == signal.SIGTSTP:

@@ -30,7 +30,7 @@ class Outlet:
         self._loop = loop
         self._queue: deque[memoryview] = deque()
         self._fd, self._send = _open_nonblocking(fd)
-        self._has_reader = True
+        self._has_reader, self._held, self._given = True, False, fd
         try:
             loop.watch(self._fd, self._lose_reader, HANG_UP)
         except PermissionError:  # a file, or /dev/null
@@ -38,7 +38,7 @@ class Outlet:
 
     @property
     def full(self) -> bool:
-        return self.backlog > BACKLOG
+        return self.backlog > BACKLOG or self._held
 
     def write(self, data: bytes) -> None:
         if self.gone or not data:
@@ -50,6 +50,18 @@ class Outlet:
             self._pump()
             if self._queue:
                 self._loop.watch(self._fd, self._on_writable, WRITABLE)
+
+    def hold(self, on: bool) -> None:
+        """A reader further on has stalled, or moves again."""
+        self._held = on
+        self.release_waiting()
+
+    def close(self) -> None:
+        """Give up what is queued, and our own descriptor for a pipe."""
+        self.on_gone = lambda: None
+        self._lose_reader()
+        if self._fd != self._given:
+            os.close(self._fd)
 
     def release_waiting(self) -> None:
         waiting, self.waiting = self.waiting, []

@@ -20,6 +20,7 @@ class Rounds:
         self.node = node
         self.cause: Cause | None = None  # why the job ended, once `next_plan` has said so
         self.verdict = ""  # why it did not start again
+        self.agreed = True  # whether that cause is the whole job's, and not just this node's
         self.interruption: Cause | None = None  # another node's reason to end this attempt
         self.has_peers = False  # whether such a reason can come at all
         self._failures: list[Failure] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from nodelaunch.node.outlet import Outlet
 
@@ -11,9 +12,12 @@ _LONGEST_BAR = 4096
 
 
 class Screen:
-    def __init__(self, outlet: Outlet, is_terminal: bool) -> None:
+    def __init__(
+        self, outlet: Outlet, is_terminal: bool, wrap: Callable[[bytes], bytes] = bytes
+    ) -> None:
         self.outlet = outlet
         self.is_terminal = is_terminal
+        self._wrap = wrap
         self._colours = is_terminal and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
         self._open_by: object = None  # who has left a line unfinished
         self._bar = b""  # that line, if it is a progress bar on a terminal
@@ -45,7 +49,7 @@ class Screen:
             line = (self._bar + data).rpartition(b"\n")[2]
             self._bar = line[line.rfind(b"\r") :] if b"\r" in line[-_LONGEST_BAR:] else b""
             self._bar_prefix = prefix
-        self.outlet.write(head + _prefixed(data, prefix) if prefix or head else data)
+        self.outlet.write(self._wrap(head + _prefixed(data, prefix) if prefix or head else data))
         if bar and finished and owner is not writer:
             self.write(owner, bar, bar_prefix)
 

@@ -9,6 +9,7 @@ import time
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.memory import read_memory
+from nodelaunch.node.audience import Audience
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
 from nodelaunch.node.preload import Preload, Unavailable
@@ -26,8 +27,11 @@ from nodelaunch.report.outcome import Cause, Outcome
 
 
 class Supervisor:
-    def __init__(self, node: Node, plan: Plan, rounds: Rounds, preload: Preload) -> None:
+    def __init__(
+        self, node: Node, plan: Plan, rounds: Rounds, audience: Audience, preload: Preload
+    ) -> None:
         self._node, self._plan, self._rounds, self._preload = node, plan, rounds, preload
+        self._audience = audience
         self._wiring = Wiring(node)
         self._connected: dict[int, Rank] = {}
         self._ranks: list[Rank] = []
@@ -55,6 +59,7 @@ class Supervisor:
         if cause and cause is not self._rounds.interruption:
             cause = explain(cause, ends, evidence)
         self._rounds.ending(cause)
+        self._audience.ending(cause)
 
         self._wiring.keep_moving()
         survivors = stop_tree(node, self._ranks, self._rounds.grace)
@@ -64,12 +69,15 @@ class Supervisor:
             cause, tuple(ends), tuple(survivors), started, time.time(), self._plan.attempt.number
         )
 
+    def _end_attempt(self, cause: Cause) -> None:
+        self._cause = self._cause or cause
+
     def _reason_to_stop(self) -> Cause | None:
         return self._cause or self._node.orders.stop or self._rounds.interruption
 
     def _start_ranks(self) -> None:
         node = self._node
-        node.ranks = self._ranks
+        node.ranks, node.end_attempt = self._ranks, self._end_attempt
         try:
             with spare_descriptors():
                 if not (self._preload.usable and self._fork_ranks()):
@@ -127,11 +135,8 @@ class Supervisor:
             send_signal(rank.process, signal.SIGSTOP)
 
     def _await_end(self) -> None:
-        def on_hang(cause: Cause) -> None:
-            self._cause = cause
-
         node = self._node
-        watchdog = Watchdog(node, on_hang) if node.spec.watches_for_hangs else None
+        watchdog = Watchdog(node, self._audience.hung) if node.spec.watches_for_hangs else None
         node.loop.run_until(lambda: self._reason_to_stop() or self._failed or not self._running)
         if watchdog:
             watchdog.cancel()

@@ -39,7 +39,7 @@ class Watchdog:
             self._excused_at = time.monotonic()
         self._was_debugging = debugging
         if why := self._overdue():  # still, now that taking the stacks has taken time
-            cause = Cause.now("hang", HANG, f"hang on {self._node.machine.host}: {why}")
+            cause = Cause.now("hang", HANG, f"hang, seen on {self._node.job.world.host}: {why}")
             self._on_hang(cause._replace(error=describe_stacks(stacks)))
 
     def _overdue(self) -> str | None:

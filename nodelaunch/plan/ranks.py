@@ -124,8 +124,6 @@ def _doubts(spec: Spec, world: World) -> Iterator[str]:
         return
     if world.nodes > 1 and world.master_addr == "127.0.0.1" and "master_addr" not in spec.given:
         yield "the master address is 127.0.0.1, which other hosts cannot reach; see --master_addr"
-    if world.size > len(world.local_ranks) and spec.hang_timeout:
-        yield "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
 
 
 def interpreter(machine: Machine) -> str:

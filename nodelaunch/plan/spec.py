@@ -329,7 +329,6 @@ _CONFLICTS = (
     ("preload", "no_python", "exclude each other, as only Python ranks can be forked"),
     ("module", "run_path", "exclude each other"),
     ("world_info", "nproc_per_node", "both set the number of ranks"),
-    ("world_info", "nnodes", "both set the number of nodes"),
     ("world_info", "standalone", "both set the number of nodes"),
     ("bind_cores_to_rank", "numa_binding", "are two ways to bind"),
 )

@@ -138,3 +138,19 @@ def module_names(text: str) -> tuple[str, ...]:
     if not all(part.isidentifier() for name in names for part in name.split(".")):
         raise ValueError("expected names of modules, such as torch,torch._dynamo")
     return names
+
+
+def shell_words(text: str) -> list[str]:
+    import shlex
+
+    try:
+        return shlex.split(text)
+    except ValueError:
+        raise ValueError("expected words with their quotes closed") from None
+
+
+def variable(text: str) -> tuple[str, str | None]:
+    name, equals, value = text.partition("=")
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("expected NAME or NAME=VALUE")
+    return name, value if equals else None

@@ -126,6 +126,9 @@ def _alone(spec: Spec, machine: Machine) -> World:
 def _from_world_info(spec: Spec, text: str) -> World:
     info = decode_world_info(text)
     _check_node_rank(spec.node_rank, len(info))
+    if spec.nnodes and spec.nnodes[1] != len(info) and not (spec.restarts or spec.is_elastic):
+        problem = f"{spec.spelled('nnodes')} contradicts --world_info"
+        raise LaunchError(f"{problem}, which names {counted(len(info), 'node')}; drop it")
     sizes = [ranks_for(len(ids), spec.gpus_per_rank, host) for host, ids in info.items()]
     host = list(info)[spec.node_rank]
     return World(

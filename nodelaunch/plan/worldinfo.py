@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import functools
 import json
 
 from nodelaunch.errors import LaunchError, quoted
@@ -15,6 +16,7 @@ WorldInfo = dict[str, list[int | str]]
 _FORM = 'expected base64 of JSON such as {"boxa": [0, 1], "boxb": [0, 1]}'
 
 
+@functools.lru_cache(maxsize=1)  # a plan for every host reads the same one again
 def decode_world_info(text: str) -> WorldInfo:
     pairs = _decode(text)
     if not isinstance(pairs, tuple):

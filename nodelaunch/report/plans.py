@@ -17,14 +17,20 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def plan_table(ranks: Iterable[RankPlan]) -> str:
-    rows: list[Sequence[object]] = [("rank", "host", "devices", "cores", "NUMA", "command")]
+def plan_rows(ranks: Iterable[RankPlan]) -> list[Sequence[object]]:
+    rows: list[Sequence[object]] = []
     for rank in ranks:
         cpus, nodes = (rank.binding.cpus, rank.binding.nodes) if rank.binding else ((), ())
         placement = (",".join(rank.devices), format_ranges(cpus), format_ranges(nodes))
         rows.append((rank.rank, rank.host, *(p or "-" for p in placement), shlex.join(rank.argv)))
-    return table(rows)
+    return rows
 
 
-def plan_json(ranks: Iterable[RankPlan]) -> str:
-    return json.dumps({"ranks": [rank_fields(rank) for rank in ranks]}, indent=2)
+def show_plan(rows: Sequence[Sequence[object]], fields: Sequence[object], as_json: bool) -> str:
+    if as_json:
+        return json.dumps({"ranks": fields}, indent=2)
+    return table([("rank", "host", "devices", "cores", "NUMA", "command"), *rows])
+
+
+def show_ranks(ranks: Sequence[RankPlan], as_json: bool) -> str:
+    return show_plan(plan_rows(ranks), [rank_fields(rank) for rank in ranks], as_json)

@@ -51,8 +51,7 @@ def end_fields(end: RankEnd) -> Fields:
 
 
 def cause_fields(cause: Cause | None) -> Fields | None:
-    names = ("kind", "status", "summary", "time", "rank", "host", "pid", "error", "notes")
-    return {name: getattr(cause, name) for name in names} if cause else None
+    return cause._asdict() if cause else None
 
 
 def result_fields(

@@ -84,11 +84,15 @@ def describe_attempts(attempts: Sequence[Outcome]) -> str:
 
 def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:
     """One line for all the ranks that are not the cause."""
-    fates: dict[str, list[int]] = {}
+    rest = [rank for rank in ranks if (rank.rank, rank.pid) != (cause.rank, cause.pid)]
+    return "; ".join(f"{name_ranks(numbers)} {fate}" for fate, numbers in fates(rest).items())
+
+
+def fates(ranks: Sequence[RankEnd]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
     for rank in ranks:
-        if (rank.rank, rank.pid) != (cause.rank, cause.pid):
-            fates.setdefault(_fate(rank), []).append(rank.rank)
-    return "; ".join(f"{name_ranks(numbers)} {fate}" for fate, numbers in fates.items())
+        found.setdefault(_fate(rank), []).append(rank.rank)
+    return found
 
 
 def _fate(rank: RankEnd) -> str:

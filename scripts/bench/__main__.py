@@ -29,6 +29,7 @@ SUITES = (
     "scale",
     "elastic",
     "rounds",
+    "hosts",
 )
 
 

@@ -48,7 +48,7 @@ def test_budget_runs_out_with_the_cause_in_the_last_lines(box):
 def test_hang_restarts(box):
     flags = ["--max_restarts=1", "--hang_timeout=1", "--first_progress_timeout=200"]
     job = box.launch(1, "print('up'); ATTEMPT or idle()", *flags)
-    assert job.wait() == 0 and "hang on" in job.err
+    assert job.wait() == 0 and "hang, seen on" in job.err
 
 
 def test_restart_has_its_own_short_grace(box):

@@ -1,0 +1,101 @@
+"""nodelaunch run: one job on many hosts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+from nodelaunch.cli.parsing import parse
+from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.host.machine import read_machine, with_interpreter_on_path
+from nodelaunch.plan.devices import visible_devices
+from nodelaunch.plan.envfile import Setting, apply_settings, gather_settings
+from nodelaunch.plan.fleet import agent_spec, needs_counting, plan_offline
+from nodelaunch.plan.hosts import Host
+from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.remote.inputs import find_hosts, is_this_host, read_env_files
+
+T = TypeVar("T", bound=RunSpec)
+
+HELP = """
+usage: nodelaunch run [FLAGS] SCRIPT [ARGS...]
+
+Start an agent on every host, and behave like one local job. With no hosts, run here.
+
+  nodelaunch run --hostfile hosts train.py --lr 3e-4
+  nodelaunch run --host 'gpu[01-16]' --nproc_per_node 8 --max_restarts 3 train.py
+  nodelaunch run --hostfile hosts --include boxa@boxb:0,2 --dry_run train.py
+"""
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    spec = parse_run(RunSpec, argv, environ)
+    spec.check()
+    hosts = find_hosts(spec, environ)
+    settings, warnings = gather_settings(spec, environ, read_env_files(environ))
+    notes = [f"warning: {warning}" for warning in warnings if spec.verbosity != "error"]
+    if spec.dry_run or spec.verbosity == "debug":
+        notes.append(
+            f"forwarding {', '.join(dict.fromkeys(s.name for s in settings)) or 'nothing'}"
+        )
+    for note in notes:
+        print(f"nodelaunch: {note}", file=sys.stderr, flush=True)
+
+    def run(environ: Mapping[str, str], on_start: Callable[[], object]) -> int:
+        elsewhere = spec.force_multi or spec.launcher != "ssh" or spec.python or spec.venv_script
+        if spec.no_ssh or not (elsewhere or hosts[1:] or not is_this_host(hosts[0])):
+            return _run_one_node(spec, hosts, settings, environ, on_start)
+        if spec.dry_run and not (spec.binds or needs_counting(spec, hosts)):
+            from nodelaunch.report.plans import show_ranks
+
+            print("nodelaunch: planned without asking the hosts", file=sys.stderr)
+            print(show_ranks(plan_offline(spec, hosts, sys.executable), spec.json))
+            return 0
+        from nodelaunch.remote.run import run_fleet
+
+        return run_fleet(spec, hosts, settings, environ, on_start)
+
+    if spec.detach and not spec.dry_run:
+        from nodelaunch.remote.detach import detach
+
+        return detach(run, spec.name or os.path.basename(spec.words[0]), spec.job_dir, environ)
+    return run(environ, bool)
+
+
+def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
+    # On a pod, an operator's PET_NODE_RANK and the like describe that pod and not our hosts.
+    environ = {name: value for name, value in environ.items() if not name.startswith("PET_")}
+    spec = parse(kind, argv, environ)
+    if spec.extra_launch_args:
+        extra = [f"--{flag.strip().lstrip('-')}" for flag in spec.extra_launch_args.split(",")]
+        spec = parse(kind, [*extra, *spec.replace(extra_launch_args=None).argv()], environ)
+    return spec.replace(enable_elastic_training=1) if spec.elastic_training else spec
+
+
+def _run_one_node(
+    spec: RunSpec,
+    hosts: Sequence[Host],
+    settings: Sequence[Setting],
+    environ: Mapping[str, str],
+    on_start: Callable[[], object],
+) -> int:
+    from nodelaunch.cli.agent import run_here
+
+    if hosts[1:] and not {"node_rank", "master_addr"} <= spec.given.keys():
+        raise LaunchError(
+            "--no_ssh needs this host's --node_rank, and the first one's --master_addr"
+        )
+    if spec.python or spec.venv_script:
+        raise LaunchError(
+            "--no_ssh starts no interpreter; activate the one you want, and run in it"
+        )
+    try:
+        os.chdir(spec.workdir or ".")
+    except OSError as error:
+        raise LaunchError(f"--workdir: {error.strerror}: {quoted(spec.workdir, 300)}") from None
+    environ = with_interpreter_on_path(apply_settings(environ, settings))
+    visible = visible_devices(read_machine(environ))
+    # Other hosts cannot be asked, so one without a count is taken to be like this one.
+    return run_here(agent_spec(spec, hosts, {h.name: visible for h in hosts}), environ, on_start)

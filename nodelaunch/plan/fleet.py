@@ -1,0 +1,68 @@
+"""From `run`'s flags and its hosts to the flags of each host's agent."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.errors import LaunchError
+from nodelaunch.plan.hosts import Host, devices_of
+from nodelaunch.plan.machine import Gpu, Machine
+from nodelaunch.plan.ranks import Attempt, RankPlan, make_plan
+from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.world import DEFAULT_PORT, find_world
+from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS
+
+
+def needs_counting(spec: RunSpec, hosts: Sequence[Host]) -> bool:
+    """Whether some host must be asked for its GPUs."""
+    if isinstance(spec.nproc_per_node, int) or (spec.num_gpus or -1) > 0:
+        return False
+    return not all(host.slots or host.only for host in hosts)
+
+
+def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Sequence[str]]) -> Spec:
+    """What all agents have in common. Each adds its --node_rank, and the driver the master."""
+    agent = spec.narrow(Spec).replace(dry_run=None, json=None, standalone=None)
+    if spec.nnodes and not (spec.restarts or spec.is_elastic):
+        agent = agent.replace(nnodes=None)  # it has only picked the hosts
+    if len(hosts) > 1 and (spec.restarts or spec.is_elastic) and not spec.no_ssh:
+        # A short outage must not end a long run.
+        conf = {"read_timeout": f"{spec.lost_timeout:g}", **(spec.rdzv_conf or {})}
+        agent = agent.replace(rdzv_conf=",".join(f"{key}={value}" for key, value in conf.items()))
+
+    count = spec.nproc_per_node
+    picks_devices = any(host.only or host.without for host in hosts)
+    if count and (len(hosts) == 1 or isinstance(count, int)) and not picks_devices:
+        return agent if agent.nnodes else agent.replace(nnodes=len(hosts))
+    if count == "cpu" or (isinstance(count, int) and picks_devices):
+        raise LaunchError(
+            f"{spec.spelled('nproc_per_node')} cannot be used with "
+            + ("several hosts; give a number" if count == "cpu" else "a filter on devices; drop it")
+        )
+    world = {host.name: devices_of(spec, host, visible.get(host.name, ())) for host in hosts}
+    for name, ids in world.items():
+        if not ids:
+            raise LaunchError(f"--exclude leaves {name} no device; exclude the host itself")
+    encoded = base64.urlsafe_b64encode(json.dumps(world, separators=(",", ":")).encode()).decode()
+    agent = agent.replace(world_info=encoded, nproc_per_node=None)
+    return agent.replace(no_local_rank=1) if count else agent
+
+
+def plan_offline(spec: RunSpec, hosts: Sequence[Host], python: str) -> list[RankPlan]:
+    """Every host's plan, as far as it can be known without asking them."""
+    agent = agent_spec(spec, hosts, {})
+    if "master_addr" not in spec.given:
+        agent = agent.replace(master_addr=hosts[0].name)
+    agent = agent.replace(master_port=spec.master_port or DEFAULT_PORT)
+    ranks: list[RankPlan] = []
+    for node_rank, host in enumerate(hosts):
+        each = spec.gpus_per_rank or 0
+        gpus = (Gpu(),) * each * spec.nproc_per_node if isinstance(spec.nproc_per_node, int) else ()
+        machine = Machine(host.name, spec.python or python, {}, MAX_LOCAL_RANKS, gpus)
+        own = agent.replace(node_rank=node_rank)
+        attempt = Attempt(spec.rdzv_id or "none", "")
+        ranks += make_plan(own, machine, find_world(own, machine), attempt).ranks
+    return ranks

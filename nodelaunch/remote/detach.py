@@ -1,0 +1,62 @@
+"""--detach: leaves a job in the background, out of reach of the terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.processes import read_process
+from nodelaunch.host.sysfs import read_text
+from nodelaunch.node.journal import RESULT_FOLDER
+from nodelaunch.node.state import remove_folder, write_json
+from nodelaunch.remote.records import Record, make_folders, name_job_folder
+
+Run = Callable[[Mapping[str, str], Callable[[], object]], int]
+
+
+def detach(run: Run, name: str, parent: str | None, environ: Mapping[str, str]) -> int:
+    """Returns once the ranks are starting, or with the error that kept them from it."""
+    folder = name_job_folder(parent, name)
+    make_folders(folder, environ)
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        status = LAUNCH_FAILED
+        try:
+            status = _in_background(run, name, folder, environ, writer)
+        finally:
+            os._exit(status)
+    os.close(writer)
+    if id := os.read(reader, 100).decode():
+        print(f"job {id} runs in the background; its output is in {folder}/output.log")
+        return 0
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    print(read_text(f"{folder}/output.log"), file=sys.stderr)
+    remove_folder(folder)
+    return status
+
+
+def _in_background(run: Run, name: str, folder: str, environ: Mapping[str, str], tell: int) -> int:
+    os.setsid()
+    log = os.open(f"{folder}/output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
+        os.dup2(fd, target)
+    me = read_process(os.getpid())
+    assert me
+    id = f"run-{folder[-4:]}{os.urandom(1).hex()}"
+    record = Record("run", id, name, folder, time.time(), (), os.uname().nodename, *me.identity)
+
+    def on_start() -> None:
+        record.save(environ)
+        os.write(tell, id.encode())
+
+    try:
+        status = run({**environ, RESULT_FOLDER: folder}, on_start)
+    except LaunchError as error:
+        print(f"nodelaunch: {error}", file=sys.stderr, flush=True)
+        return error.status
+    write_json(f"{folder}/status", status)
+    return status

@@ -1,0 +1,195 @@
+"""The driver's connections: starts an agent on each host, and carries messages both ways."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from nodelaunch.host.processes import Process
+from nodelaunch.node.channel import LineReader, Message, encode
+from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.loop import Loop
+from nodelaunch.node.outlet import Outlet
+from nodelaunch.node.spawn import spawn
+from nodelaunch.node.tree import Tree
+from nodelaunch.plan.hosts import Host
+from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.remote import transports
+from nodelaunch.remote.frames import Decoder, Frame
+from nodelaunch.remote.inputs import is_this_host
+from nodelaunch.report.outcome import describe_exit
+
+
+class Peer:
+    """One host's agent, as the driver knows it."""
+
+    def __init__(self, host: Host, token: str) -> None:
+        self.host, self.name, self.token = host, host.name, token
+        self.inlet: Outlet | None = None  # None until its connection is attempted
+        self.called_at = 0.0
+        self.silent_beats = 0
+        self.said: dict[str, Message] = {}  # its latest message of each kind
+        self.noise: deque[str] = deque(maxlen=4)  # the last of what was no frame
+        self.closed: str | None = None  # how its connection ended
+
+
+class Fleet:
+    def __init__(
+        self,
+        spec: RunSpec,
+        hosts: Sequence[Host],
+        environ: Mapping[str, str],
+        loop: Loop,
+        tree: Tree,
+        scratch: str,
+    ) -> None:
+        by_name = spec.launcher == "slurm"  # srun numbers the hosts in its own order
+        self.peers = [Peer(h, h.name if by_name else str(n)) for n, h in enumerate(hosts)]
+        self.on_frame: Callable[[Peer, Frame], object] = lambda peer, frame: None
+        self.on_closed: Callable[[Peer], object] = lambda peer: None
+        self.open = len(self.peers)
+        self.readers: list[LineReader] = []
+        self._spec, self._environ, self._loop, self._tree = spec, environ, loop, tree
+        self._scratch = scratch
+        self._by_token = {peer.token: peer for peer in self.peers}
+        self._uncalled = deque(self.peers)
+        self._calling: set[Peer] = set()
+        self._processes: dict[int, Process] = {}
+        self._command = transports.agent_command(spec, spec.workdir or os.getcwd())
+        self._greeting = b""
+        self._inlets: list[tuple[int, Outlet]] = []
+
+    def connect(self, greeting: Message) -> None:
+        spec, hosts = self._spec, [peer.host for peer in self.peers]
+        self._greeting = encode(greeting)
+        if spec.launcher == "slurm":
+            self._start(transports.srun(spec, hosts, self._command, self._environ), self.peers)
+        elif spec.launcher == "pdsh":
+            self._start_pdsh(transports.pdsh(spec, hosts, self._command))
+        else:
+            self._call_more()
+
+    def send(self, message: Message, to: Peer | None = None) -> None:
+        line = encode({**message, "to": to.token} if to else message)
+        # A set, as srun's one pipe serves every host.
+        for inlet in {peer.inlet for peer in ([to] if to else self.peers) if peer.inlet}:
+            if message["is"] != "ping" or not inlet.backlog:
+                inlet.write(line)
+
+    def give_up(self, peer: Peer, why: str) -> None:
+        if not peer.closed:
+            peer.closed = why
+            self.open -= 1
+            self.on_closed(peer)
+            self._answered(peer)
+
+    def close(self, patience: float) -> None:
+        """End each connection. An agent that is still there takes that as an order to stop."""
+        self._uncalled.clear()
+        for fd, inlet in self._inlets:
+            inlet.close()
+            os.close(fd)
+        self._inlets.clear()
+        self._loop.run_until(lambda: not self._processes, patience)
+        for signum in (signal.SIGTERM, signal.SIGKILL):
+            for process in self._processes.values():
+                send_signal(process, signum)
+            self._loop.run_until(lambda: not self._processes, 1)
+
+    def _call_more(self) -> None:
+        spec = self._spec
+        while self._uncalled and len(self._calling) < spec.connect_limit:
+            peer = self._uncalled.popleft()
+            self._calling.add(peer)
+            command = [*self._command, peer.token]
+            if spec.launcher == "openmpi":
+                command = transports.mpirun(
+                    spec, peer.host, command, f"{self._scratch}/{peer.token}"
+                )
+            elif not is_this_host(peer.host) or spec.force_multi or spec.ssh_port:
+                command = transports.ssh(spec, peer.host, command)
+            self._start(command, [peer])
+
+    def _answered(self, peer: Peer) -> None:
+        if peer in self._calling:
+            self._calling.remove(peer)
+            self._call_more()
+
+    def _start_pdsh(self, argv: list[str]) -> None:
+        with open(os.open(f"{self._scratch}/ssh", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
+            file.write(transports.PDSH_SSH)
+        for peer in self.peers:
+            reader = self._open_inlet([peer])
+            os.symlink(f"/proc/{os.getpid()}/fd/{reader}", f"{self._scratch}/{peer.token}")
+        variables = transports.pdsh_variables(self._spec, self._environ, self._scratch)
+        self._start(argv, self.peers, variables)
+
+    def _open_inlet(self, peers: Sequence[Peer]) -> int:
+        reader, writer = os.pipe()
+        inlet = Outlet(self._loop, writer)
+        self._inlets.append((writer, inlet))
+        inlet.write(self._greeting)
+        for peer in peers:
+            peer.inlet, peer.called_at = inlet, time.monotonic()
+        return reader
+
+    def _start(
+        self, argv: list[str], peers: Sequence[Peer], variables: Mapping[str, str] = {}
+    ) -> None:
+        stdin = os.open(os.devnull, os.O_RDONLY) if peers[0].inlet else self._open_inlet(peers)
+        (out, stdout), (err, stderr) = os.pipe(), os.pipe()
+        try:
+            pid = spawn(argv, {**self._environ, **variables}, (stdin, stdout, stderr))
+        finally:
+            for fd in (stdin, stdout, stderr):
+                os.close(fd)
+        decoder = Decoder()
+
+        def on_noise(line: bytes) -> None:
+            text = line.decode(errors="replace").strip()[:300]
+            about = [p for p in peers if text.startswith(f"{p.name}: ")] if len(peers) > 1 else ()
+            for peer in (about or peers) if text else ():
+                peer.noise.append(text.removeprefix(f"{peer.name}: "))
+
+        def on_line(line: bytes) -> None:
+            try:
+                frame = decoder.feed(line)
+            except ValueError:
+                on_noise(line)
+            else:
+                if frame and frame.token in self._by_token:
+                    self._receive(self._by_token[frame.token], frame)
+
+        readers = {
+            err: LineReader(self._loop, err, on_noise, lambda: None, longest=1 << 16),
+            out: LineReader(self._loop, out, on_line, lambda: None, longest=1 << 16),
+        }
+        self.readers.append(readers[out])
+
+        def on_exit(code: int, _: object) -> None:
+            # Not the pipes' end: ssh may have left a ControlPersist master that holds them.
+            del self._processes[pid]
+            for fd, reader in readers.items():
+                reader.drain()
+                os.close(fd)
+            for peer in peers:
+                self.give_up(peer, f"{os.path.basename(argv[0])} {describe_exit(code)}")
+
+        self._processes[pid] = self._tree.adopt(pid, on_exit, spare=True)
+
+    def _receive(self, peer: Peer, frame: Frame) -> None:
+        if peer.closed:
+            return
+        peer.silent_beats = 0
+        if frame.message and frame.message["is"] == "closed":
+            # A moment later, as its last words come by another pipe.
+            why = f"its connection {describe_exit(frame.message['code'])}"
+            self._loop.after(0 if "result" in peer.said else 0.2, lambda: self.give_up(peer, why))
+            return
+        if frame.message:
+            peer.said[frame.message["is"]] = frame.message
+        self._answered(peer)
+        self.on_frame(peer, frame)

@@ -1,0 +1,113 @@
+"""A running agent's tie to its driver: reports go up, and orders come down."""
+
+from __future__ import annotations
+
+import functools
+import json
+import signal
+import time
+from collections.abc import Sequence
+
+from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.node.audience import Audience
+from nodelaunch.node.channel import LineReader
+from nodelaunch.node.node import Node
+from nodelaunch.node.rounds import Rounds
+from nodelaunch.node.screen import Screen
+from nodelaunch.plan.ranks import Plan
+from nodelaunch.remote.frames import frame_message, frame_output
+from nodelaunch.report.outcome import Cause, Outcome
+from nodelaunch.report.secrets import redact_fields
+from nodelaunch.report.text import describe_attempts, describe_survivors, fates
+
+
+def beat_interval(lost_timeout: float) -> float:
+    return min(1.0, lost_timeout / 5)
+
+
+class Link(Audience):
+    def __init__(
+        self, node: Node, rounds: Rounds, token: str, fd: int, unread: bytes, lost_timeout: float
+    ) -> None:
+        super().__init__(node)
+        self._rounds, self._token, self._lost_timeout = rounds, token, lost_timeout
+        self._silence = self._progress_told = 0.0
+        self._attempt = 0
+        rounds.has_peers |= node.job.world.nodes > 1
+        console, self._outlet = node.console, node.console.out.outlet
+        console.out, console.err = (
+            Screen(self._outlet, False, functools.partial(frame_output, token, n)) for n in (1, 2)
+        )
+        console.divert = lambda level, text: self._send("say", level=level, text=text)
+        self._outlet.on_gone = self._lose_driver
+        LineReader(node.loop, fd, self._on_line, self._lose_driver, unread=unread)
+        self._beat()
+
+    def starting(self, plan: Plan, is_first: bool) -> None:
+        self._attempt = plan.attempt.number
+        self._send("starting", attempt=self._attempt)
+        super().starting(plan, is_first)
+
+    def hung(self, cause: Cause) -> None:
+        self._send("hung", cause=cause)  # the driver adds every host's stacks, and says it back
+
+    def ending(self, cause: Cause | None) -> None:
+        self._send("ending", attempt=self._attempt, cause=cause)
+
+    def ended(self, outcome: Outcome) -> None:
+        self._send("ended", fates=fates(outcome.ranks))
+        if outcome.survivors:
+            self._node.console.error(describe_survivors(outcome.survivors))
+
+    def finished(self, cause: Cause | None, rounds: Rounds, attempts: Sequence[Outcome]) -> None:
+        history = describe_attempts(attempts) if len(attempts) > 1 else ""
+        self._send(
+            "result", cause=cause, verdict=rounds.verdict, history=history, agreed=rounds.agreed
+        )
+
+    def _send(self, kind: str, **fields: object) -> None:
+        safe = redact_fields(fields, self._node.machine.environ) if kind != "ping" else fields
+        assert isinstance(safe, dict)
+        self._outlet.write(frame_message(self._token, {"is": kind, **safe}))
+
+    def _beat(self) -> None:
+        node, interval = self._node, beat_interval(self._lost_timeout)
+        node.loop.after(interval, self._beat)
+        self._silence += interval  # counted in beats, so that our own pause is not held against it
+        if self._silence > self._lost_timeout:
+            self._lose_driver()
+        latest = 0.0
+        if node.spec.watches_for_hangs:
+            latest = max((rank.progress_at() for rank in node.ranks), default=0)
+        if not self._outlet.backlog or latest > self._progress_told:
+            self._send("ping", progressed=latest > self._progress_told)
+        self._progress_told = latest
+
+    def _lose_driver(self) -> None:
+        why = f"{self._node.job.world.host} has lost its driver"
+        self._node.orders.end_job(Cause.now("launch", LAUNCH_FAILED, why))
+
+    def _on_line(self, line: bytes) -> None:
+        node = self._node
+        try:
+            message = json.loads(line)
+        except ValueError:  # cut short, by a driver that died
+            return
+        self._silence, kind = 0, message["is"]
+        cause = Cause.from_json(message.get("cause"))
+        if message.get("to", self._token) != self._token:
+            return
+        if kind == "ping" and message["progressed"]:
+            node.progress_elsewhere = time.monotonic()
+        elif kind == "signal":
+            node.orders.obey(signal.Signals(message["signal"]))
+        elif kind == "hold":
+            self._outlet.hold(message["on"])
+        elif kind == "stacks":
+            node.take_stacks(lambda stacks: self._send("stacks", stacks=stacks))
+        elif kind == "hung" and cause:
+            node.end_attempt(cause)
+        elif kind == "interrupt":
+            self._rounds.interruption = self._rounds.interruption or cause
+        elif kind == "stop" and cause:
+            node.orders.end_job(cause, message["signal"])

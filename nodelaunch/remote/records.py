@@ -1,0 +1,66 @@
+"""Job records: how a user's submitted and detached jobs are found again."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.node.state import make_private, write_json
+
+VERSION = 1
+
+
+class Record(NamedTuple):
+    kind: str  # "slurm" or "run"
+    id: str
+    name: str
+    folder: str  # holds output.log and, at the end, status and result-*.json
+    submitted: float
+    tasks: tuple[int, ...] = ()  # of an array
+    host: str = ""  # of a detached run, with its process
+    pid: int = 0
+    started: int = 0
+
+    def save(self, environ: Mapping[str, str]) -> None:
+        name = f"{self.id}-{os.path.basename(self.folder)}.json"  # Slurm's ids can come round again
+        write_json(f"{records_folder(environ)}/{name}", {"version": VERSION, **self._asdict()})
+
+
+def records_folder(environ: Mapping[str, str]) -> str:
+    state = environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return f"{state}/nodelaunch/jobs"
+
+
+def read_records(environ: Mapping[str, str]) -> list[Record]:
+    """Oldest first. One that a newer nodelaunch has written, or that is damaged, is passed over."""
+    folder, records = records_folder(environ), []
+    for name in list_folder(folder):
+        try:
+            fields = json.loads(read_text(f"{folder}/{name}"))
+            if name.endswith(".json") and fields["version"] == VERSION:
+                record = Record(**{key: fields[key] for key in Record._fields if key in fields})
+                records.append(record._replace(tasks=tuple(record.tasks)))
+        except (ValueError, TypeError, KeyError):
+            continue
+    return sorted(records, key=lambda record: record.submitted)
+
+
+def name_job_folder(parent: str | None, name: str) -> str:
+    plain = "".join(c if c.isascii() and (c.isalnum() or c in "._") else "-" for c in name)[:40]
+    unique = f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return os.path.abspath(os.path.join(parent or "nodelaunch-jobs", unique))
+
+
+def make_folders(folder: str, environ: Mapping[str, str]) -> None:
+    """The job's own, and that of the records: before anything starts that could then be lost."""
+    try:
+        make_private(records_folder(environ))
+        os.makedirs(folder, 0o700)
+    except OSError as error:
+        problem = f"cannot make {quoted(error.filename, 300)} ({error.strerror})"
+        raise LaunchError(f"{problem}; see --job_dir and XDG_STATE_HOME") from None
