@@ -16,10 +16,11 @@ from nodelaunch.report.outcome import Cause, Outcome
 class Audience:
     def __init__(self, node: Node) -> None:
         self._node = node
+        self._shown = node.machine.environ  # the variables whose NCCL settings may be logged
 
     def starting(self, plan: Plan, is_first: bool) -> None:
         node = self._node
-        lines = text.describe_start(node.spec, plan, node.machine.environ)
+        lines = text.describe_start(node.spec, plan, self._shown)
         for line in lines if is_first else lines[:1]:
             node.console.info(line)
         for warning in (*node.job.warnings, *plan.warnings) if is_first else ():

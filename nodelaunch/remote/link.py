@@ -32,7 +32,7 @@ class Link(Audience):
         super().__init__(node)
         self._rounds, self._token, self._lost_timeout = rounds, token, lost_timeout
         self._silence = self._progress_told = 0.0
-        self._attempt = 0
+        self._attempt, self._shown = 0, {}
         rounds.has_peers |= node.job.world.nodes > 1
         console, self._outlet = node.console, node.console.out.outlet
         console.out, console.err = (

@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from cluster import await_nothing_left, processes_in
@@ -14,8 +14,10 @@ pytestmark = [
     pytest.mark.xdist_group("slurm"),
     pytest.mark.parametrize("launcher", ["ssh", "pdsh", "slurm", "openmpi"]),
 ]
-BYTES = st.binary(max_size=12).map(lambda data: os.fsdecode(data.replace(b"\0", b"")))
-TEXTS = st.lists(st.sampled_from([*" '\"\\$`%,=\n-~*;", "%n", "$HOME", "é"]) | BYTES).map("".join)
+AWKWARD = st.sampled_from([*(bytes([c]) for c in b" '\"\\$`%,=\n-~*;"), b"%n", b"$HOME", b"@nl@"])
+TEXTS = st.lists(AWKWARD | st.binary(max_size=12)).map(
+    lambda pieces: os.fsdecode(b"".join(pieces).replace(b"\0", b""))
+)
 
 
 @pytest.fixture
@@ -33,7 +35,11 @@ def test_training_runs_on_three_uneven_hosts(box, run):
     assert len(list(box.path.glob("d/*.log"))) == 4
 
 
-@settings(max_examples=4, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=4,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(arguments=st.lists(TEXTS, min_size=20, max_size=20))
 def test_arbitrary_arguments_and_values_arrive_unchanged(box, run, arguments):
     values = {f"NCCL_V{n}": text for n, text in enumerate([*arguments, "x" * 20_000])}
