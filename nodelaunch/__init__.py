@@ -8,11 +8,33 @@ if TYPE_CHECKING:
     from nodelaunch.api import Placement, infer
     from nodelaunch.beats import heartbeat
     from nodelaunch.errors import LaunchError
+    from nodelaunch.slurm.api import find, stop, stop_all, submit, submit_array, wait
+    from nodelaunch.slurm.jobs import Job
 
 __version__ = "0.1.0"
-__all__ = ["LaunchError", "Placement", "__version__", "heartbeat", "infer"]
+__all__ = [
+    "Job",
+    "LaunchError",
+    "Placement",
+    "__version__",
+    "find",
+    "heartbeat",
+    "infer",
+    "stop",
+    "stop_all",
+    "submit",
+    "submit_array",
+    "wait",
+]
 
-_HOMES = {"LaunchError": "errors", "Placement": "api", "infer": "api", "heartbeat": "beats"}
+_HOMES = {
+    "LaunchError": "errors",
+    "heartbeat": "beats",
+    **dict.fromkeys(("Placement", "infer"), "api"),
+    **dict.fromkeys(
+        ("Job", "find", "stop", "stop_all", "submit", "submit_array", "wait"), "slurm.api"
+    ),
+}
 
 if not TYPE_CHECKING:
 

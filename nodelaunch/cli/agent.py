@@ -26,6 +26,7 @@ Start one process for each GPU of this node, and leave nothing running when the 
 Commands:
   run      start a job on many hosts
   check    prove that ranks can all-reduce, here or on many hosts
+  submit   start a job on Slurm; then status, wait, logs and stop
   stacks   show where the ranks of a live job are
   clean    remove what a destroyed launcher has left
 """

@@ -7,8 +7,11 @@ import os
 import signal
 import sys
 
-# Each command, and its module.
-COMMANDS: dict[str | None, str] = {name: name for name in ("run", "check", "stacks", "clean")}
+# Each command, and its module and function.
+COMMANDS = {
+    **{name: (name, "main") for name in ("run", "check", "stacks", "clean", "submit")},
+    **{name: ("jobs", name) for name in ("status", "wait", "logs", "stop")},
+}
 
 
 def main() -> None:
@@ -44,10 +47,10 @@ def _run(argv: list[str]) -> int:
     if argv[:1] == ["--version"]:
         print(f"nodelaunch {__version__}")
         return 0
-    name = argv.pop(0) if argv and argv[0] in COMMANDS else None
-    command = __import__(f"nodelaunch.cli.{COMMANDS.get(name, 'agent')}", fromlist=["main"])
+    module, function = COMMANDS[argv.pop(0)] if argv and argv[0] in COMMANDS else ("agent", "main")
+    command = __import__(f"nodelaunch.cli.{module}", fromlist=[function])
     try:
-        status: int = command.main(argv, inherited_environment())
+        status: int = getattr(command, function)(argv, inherited_environment())
         return status
     except HelpWanted as wanted:
         from nodelaunch.cli.help import render_help

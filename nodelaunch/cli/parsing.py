@@ -21,9 +21,12 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
     spellings = {f"--{name}": option for name, option in declared.items()}
     spellings.update({alias: option for option in declared.values() for alias in option.aliases})
     given: dict[str, list[str]] = {}
-    words = list(argv)
-    while words and words[0].startswith("-") and words[0] != "-":
+    words, passed = list(argv), []
+    while words and (kind.interleaved or _is_flag(words[0])):
         word = words.pop(0)
+        if not _is_flag(word):
+            passed.append(word)
+            continue
         if word == "--":
             break
         if word in ("-h", "--help"):
@@ -40,7 +43,11 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
         if variable and name not in given:
             option.read(environ[variable], source=variable)
             given[name] = [environ[variable]]
-    return kind(given, words)
+    return kind(given, [*passed, *words])
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-"
 
 
 def _split(word: str) -> tuple[str, str | None]:

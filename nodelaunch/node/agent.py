@@ -55,7 +55,7 @@ def _run_job(node: Node, rounds: Rounds, audience: Audience) -> int:
 
     status = cause.status if cause else 0
     node.journal.finish(node.job.run_id, node.machine.host, status, cause, attempts)
-    leave_result(node.machine.environ, cause)
+    leave_result(node.machine.environ, cause, agreed=node.job.world.meets and rounds.agreed)
     audience.finished(cause, rounds, attempts)
     return status
 

@@ -56,10 +56,16 @@ class Journal:
                 self._console.cannot_write(path, error)
 
 
-def leave_result(environ: Mapping[str, str], cause: Cause | None) -> None:
-    """For `nodelaunch status`, in the folder of a submitted or detached job."""
+def leave_result(environ: Mapping[str, str], cause: Cause | None, agreed: bool = False) -> None:
+    """For the batch script and `status`, in the folder of a submitted or detached job.
+
+    The names sort by how well they explain the job's end: what its nodes have agreed on, then
+    failures in order of time, then errors about a lost peer, signals, and success.
+    """
     if folder := environ.get(RESULT_FOLDER):
+        worth = 4 if not cause else 3 if cause.kind == "signal" else 2 if cause.secondhand else 1
+        when, status = (cause.time, cause.status) if cause else (time.time(), 0)
+        name = f"result-{0 if agreed else worth}-{when:.3f}-{status}-{os.uname().nodename}.json"
         fields = {"version": VERSION, "cause": cause_fields(cause)}
         with contextlib.suppress(OSError):
-            name = f"result-{os.uname().nodename}-{os.getpid()}.json"
             write_json(f"{folder}/{name}", redact_fields(fields, environ))

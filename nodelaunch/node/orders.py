@@ -13,11 +13,20 @@ from nodelaunch.report.outcome import Cause, signal_name
 
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# Set by a submitted job's script: the signal that the ranks get when we get SIGWINCH.
+WARNING_VARIABLE = "NODELAUNCH_WARNING"
+_WARNING = {"USR1": signal.SIGUSR1, "USR2": signal.SIGUSR2}.get(os.getenv(WARNING_VARIABLE, ""))
 
 
 def signals_to_handle(more: Collection[int] = ()) -> set[int]:
     """A signal that was ignored when we started, as under nohup, stays ignored."""
-    wanted = {*STOPPING, *FORWARDED, signal.SIGTSTP, *more}
+    wanted = {
+        *STOPPING,
+        *FORWARDED,
+        signal.SIGTSTP,
+        *more,
+        *([signal.SIGWINCH] if _WARNING else []),
+    }
     return {s for s in wanted if signal.getsignal(s) != signal.SIG_IGN} | {signal.SIGCONT}
 
 
@@ -34,7 +43,7 @@ class Orders:
         self.stop_signal: int = signal.SIGTERM
         self.hurry = False  # a second Ctrl-C: skip the grace
         self.suspended = False
-        self._resumed_at = 0.0
+        self._resumed_at = self._warned_at = 0.0
         self.on_stop: list[Callable[[], object]] = []
         self.on_signal: list[Callable[[int], object]] = []
         self.forward: Callable[[int], object] = lambda signum: None
@@ -62,6 +71,10 @@ class Orders:
 
     def obey(self, signum: int) -> None:
         """Act on a signal that the user sent to the launcher."""
+        if signum == signal.SIGWINCH and _WARNING:
+            if time.monotonic() - self._warned_at < 1:  # a container's runtime may repeat it
+                return
+            self._warned_at, signum = time.monotonic(), _WARNING
         for listener in self.on_signal:
             listener(signum)
         if signum in self._forwarded:
@@ -98,5 +111,5 @@ class Orders:
             self._tree.reap()
         elif signum == signal.SIGCONT:
             self.obey(signum)
-        elif signum not in (*self._forwarded, signal.SIGTSTP):
+        elif signum not in (*self._forwarded, signal.SIGTSTP, signal.SIGWINCH):
             self._stop_for(signum)

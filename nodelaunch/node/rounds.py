@@ -6,6 +6,7 @@ import time
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.node.health import check_health
+from nodelaunch.node.journal import RESULT_FOLDER
 from nodelaunch.node.node import Node
 from nodelaunch.plan import restarts
 from nodelaunch.plan.ranks import Plan
@@ -22,7 +23,8 @@ class Rounds:
         self.verdict = ""  # why it did not start again
         self.agreed = True  # whether that cause is the whole job's, and not just this node's
         self.interruption: Cause | None = None  # another node's reason to end this attempt
-        self.has_peers = False  # whether such a reason can come at all
+        # Whether word of another node's failure can come at all. In a submitted job srun brings it.
+        self.has_peers = node.job.world.nodes > 1 and RESULT_FOLDER in node.machine.environ
         self._failures: list[Failure] = []
         self._began = 0.0
         self._restarting = False

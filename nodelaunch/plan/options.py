@@ -86,6 +86,8 @@ class Options:
     It keeps each flag's text, so `argv()` is the one form in which it travels to another process.
     """
 
+    interleaved = False  # whether flags may also follow the words
+
     def __init__(
         self, given: Mapping[str, Sequence[str]] | None = None, words: Sequence[str] = ()
     ) -> None:

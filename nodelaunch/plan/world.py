@@ -148,7 +148,8 @@ def _from_world_info(spec: Spec, text: str) -> World:
 def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
     nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
     task = find_task(environ, machine.host) if nodes > 1 else None
-    if task and (task.size != task.nodes or (task.nodes != nodes and not spec.is_elastic)):
+    may_differ = spec.is_elastic or spec.restarts  # the rest are then spares
+    if task and (task.size != task.nodes or (task.nodes != nodes and not may_differ)):
         task = None
     node_rank, origin = spec.node_rank, ""
     if nodes > 1 and "node_rank" not in spec.given:

@@ -207,7 +207,7 @@ def test_one_nodes_output_keeps_the_others_from_a_false_hang(elastic):
 @pytest.mark.timeout(900)
 def test_training_survives_thirty_random_events(elastic):
     box, cluster, agents = elastic.box, elastic.cluster, elastic.agents
-    box.env["CUDA_VISIBLE_DEVICES"] = ""
+    box.env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     elastic.conf = "keep_alive_interval=0.3,keep_alive_max_attempt=8,read_timeout=300"
     elastic.flags += ["--preload=torch,torch._dynamo", "--max_restarts=30", "--max_node_drops=0"]
     elastic.flags += ["--restart_grace=0.5", "--grace=5", "--restart_backoff=0"]

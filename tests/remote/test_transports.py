@@ -28,7 +28,12 @@ def run(run_with_slurm, launcher):
 
 def test_training_runs_on_three_uneven_hosts(box, run):
     job = run(
-        "--preload=torch,torch._dynamo", "--enable_each_rank_log=d", "--tee", TRAIN, "--steps=20"
+        "--preload=torch,torch._dynamo",
+        "--env=OMP_NUM_THREADS=1",
+        "--enable_each_rank_log=d",
+        "--tee",
+        TRAIN,
+        "--steps=20",
     )
     assert job.wait() == 0
     assert "node1: [default0]:world of 4" in job.out and "step 20 loss 2.78" in job.out

@@ -1,0 +1,142 @@
+"""nodelaunch status, wait, logs and stop: submitted and detached jobs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.cli.parsing import parse
+from nodelaunch.errors import HANG, LaunchError, quoted
+from nodelaunch.plan.options import Group, Options, seconds
+from nodelaunch.report.plans import table
+from nodelaunch.slurm.jobs import ENDED, Entry, Job, look, select, stop_jobs, watch
+
+HELP = """
+usage: nodelaunch status [JOB...]      show your jobs, and why one failed
+       nodelaunch wait JOB...          wait for their end, and exit with their status
+       nodelaunch logs [-f] [JOB]      show the output of one; by default, of the latest
+       nodelaunch stop JOB... | --all  cancel them for good
+
+JOB is an id, a name, or a regular expression that matches whole names.
+"""
+_flags = Group("Flags")
+
+
+class Flags(Options):
+    interleaved = True
+    json = _flags.switch("Print the jobs as JSON.")
+
+
+class WaitFlags(Flags):
+    timeout = _flags.value("SECONDS", seconds, None, "Give up after so long, with status 124.")
+
+
+class LogsFlags(Flags):
+    follow = _flags.switch("Go on until the job ends.", aliases=["-f"])
+
+
+class StopFlags(Flags):
+    all = _flags.switch("All of your nodelaunch jobs.")
+
+
+def status(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags = parse(Flags, argv, environ)
+    jobs = look(_named(flags, environ) if flags.words else select(environ), environ)
+    _show(jobs, flags, causes=bool(flags.words))
+    return 0
+
+
+def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags, began = parse(WaitFlags, argv, environ), time.monotonic()
+    for jobs in watch(_named(flags, environ), environ):
+        ended = all(job.state in ENDED for job in jobs)
+        if ended or (flags.timeout is not None and time.monotonic() - began >= flags.timeout):
+            break
+    _show(jobs, flags, causes=True)
+    return _status_of(jobs) if ended else HANG
+
+
+def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags = parse(LogsFlags, argv, environ)
+    entries = _named(flags, environ) if flags.words else select(environ)
+    if not entries:
+        raise LaunchError("you have no jobs; nodelaunch submit starts one")
+    latest = [entry for entry in entries if entry.record == entries[-1].record]
+    if flags.follow and not flags.json:
+        follow(latest, environ)
+        return 0
+    jobs = look(latest, environ)
+    if flags.json:
+        _show(jobs, flags, causes=False)
+    elif not _copy_logs(jobs, {}):
+        print(f"nodelaunch: job {jobs[0].id} is {jobs[0].state}, with no output", file=sys.stderr)
+    return 0
+
+
+def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags = parse(StopFlags, argv, environ)
+    stopped = stop_jobs(select(environ) if flags.all else _named(flags, environ), environ)
+    if flags.json:
+        _show(stopped, flags, causes=False)
+    else:
+        print("\n".join(f"stopping {job.id} ({job.name})" for job in stopped) or "nothing to stop")
+    return 0
+
+
+def follow(entries: Sequence[Entry], environ: Mapping[str, str]) -> int:
+    offsets: dict[str, int] = {}
+    for jobs in watch(entries, environ):
+        _copy_logs(jobs, offsets)
+        if all(job.state in ENDED for job in jobs):
+            break
+    for job in jobs:
+        if job.status:  # the log may end with a victim's words, or with srun's
+            print(
+                f"nodelaunch: job {job.id} {job.state}: {job.cause or job.detail}", file=sys.stderr
+            )
+    return _status_of(jobs)
+
+
+def _status_of(jobs: Sequence[Job]) -> int:
+    return next((job.status for job in jobs if job.status), 0)
+
+
+def _copy_logs(jobs: Sequence[Job], offsets: dict[str, int]) -> bool:
+    for job in jobs:
+        with contextlib.suppress(FileNotFoundError), open(job.log, "rb") as log:
+            log.seek(offsets.get(job.log, 0))
+            while block := log.read(1 << 20):
+                sys.stdout.buffer.write(block)
+                offsets[job.log] = log.tell()
+    sys.stdout.buffer.flush()
+    return bool(offsets)
+
+
+def _named(flags: Flags, environ: Mapping[str, str]) -> list[Entry]:
+    if not flags.words:
+        raise LaunchError(
+            "name a job, by its id, its name or a regex; nodelaunch status lists them"
+        )
+    found: list[Entry] = []
+    for word in flags.words:
+        if not (entries := select(environ, word)):
+            raise LaunchError(f"you have no job {quoted(word)}; nodelaunch status lists them")
+        found += entries
+    return list(dict.fromkeys(found))
+
+
+def _show(jobs: Sequence[Job], flags: Flags, causes: bool) -> None:
+    if flags.json:
+        print(json.dumps({"jobs": [job._asdict() for job in jobs]}, indent=2))
+        return
+    rows: list[Sequence[object]] = [("id", "name", "state", "status", "detail")]
+    for job in jobs:
+        detail = job.cause.partition("\n")[0] if job.cause and not causes else job.detail
+        rows.append((job.id, job.name, job.state, "" if job.status is None else job.status, detail))
+    print(table(rows) if jobs else "you have no jobs")
+    for job in jobs:
+        if job.cause and causes:
+            print(f"\njob {job.id}: {job.cause}\nits output is in {job.log}")

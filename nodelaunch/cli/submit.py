@@ -1,0 +1,33 @@
+"""nodelaunch submit: a job on Slurm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.cli.jobs import follow
+from nodelaunch.cli.parsing import parse
+from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.slurm.jobs import entries_of
+from nodelaunch.slurm.submitting import script_for, submit_job
+
+HELP = """
+usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]
+       nodelaunch submit [FLAGS] JOB.toml
+
+Write a job folder with an sbatch script, and submit it. One agent runs on each node.
+
+  nodelaunch submit --nodes 2 --gpus_per_node 8 --time 4:00:00 train.py --lr 3e-4
+  nodelaunch submit --nodes 8 --gpus_per_node 8 --requeue 20 --max_restarts 5 train.py
+  nodelaunch submit --script_only --container image.sif train.py
+"""
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    spec = parse(SubmitSpec, argv, {})  # the agents will read the PET_ variables for themselves
+    if spec.script_only or spec.dry_run:
+        print(script_for(spec), end="")
+        return 0
+    record = submit_job(spec, environ)
+    log = f"{record.folder}/output{'-*' if record.tasks else ''}.log"
+    print(f"submitted job {record.id}; its output will be in {log}", flush=True)
+    return follow(entries_of(record), environ) if spec.wait else 0

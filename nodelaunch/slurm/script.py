@@ -1,0 +1,164 @@
+"""Renders the sbatch script. A pure function: user text goes in as text, and stays so."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+
+from nodelaunch.node.journal import RESULT_FOLDER
+from nodelaunch.node.orders import WARNING_VARIABLE
+from nodelaunch.plan.roles import Role
+from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
+
+_AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
+_PREAMBLE = """\
+# Written by nodelaunch submit. Quoted text is meant literally, and traps call functions.
+# shellcheck disable=SC1003,SC1110,SC1111,SC1112,SC2016,SC2026,SC2088,SC2317
+"""
+_BEGIN = """\
+results=$folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
+mkdir -p "$results"
+rm -rf "$results"/{status,ended,addresses} "$results"/result-*.json # from before a requeue
+finish() { echo "$1" >"$results/status.new" && mv "$results"/status{.new,}; exit "$1"; }
+if ((${SLURM_RESTART_COUNT:-0} > requeues)); then
+    echo "nodelaunch: requeued more than $requeues times; giving up" >&2
+    finish 125
+fi
+"""
+_SIGNALS = """\
+# Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
+# So it travels as SIGWINCH (28), which they ignore, and each agent passes it to its ranks alone.
+warned='' timer=''
+warn() {
+    scancel --signal=28 "$SLURM_JOB_ID"
+    ((requeues)) && [[ ! $warned ]] || return 0
+    warned=1 # ranks that carry on are stopped while there is still time to requeue
+    (sleep "$patience" && scancel --signal=TERM "$SLURM_JOB_ID") &
+    timer=$!
+}
+step() { (trap : TERM; "$@"; echo $? >>"$results/ended") & steps+=($!); }
+running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${steps[@]}")"; }
+"""
+_END = """\
+while [[ ! -s $results/ended ]] && running; do wait -n; done
+while running; do # one step's end stops the rest
+    scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null
+    sleep 0.5
+done
+[[ ! $timer ]] || kill "$timer" 2>/dev/null
+read -r status <"$results/ended" || status=125
+
+if [[ $warned && ! -e $results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < requeues)); then
+    echo "nodelaunch: returning to the queue" >&2
+    scontrol requeue "$SLURM_JOB_ID" && exit "$status"
+fi
+# srun gives the largest status. The agents name their results so that the first cause sorts first.
+causes=("$results"/result-*.json)
+[[ $status == 0 || ! -e ${causes[0]} ]] || IFS=- read -r _ _ _ status _ <<<"${causes[0]##*/}"
+finish "$status"
+"""
+
+
+def job_name(spec: SubmitSpec) -> str:
+    return spec.name or "".join(filter(str.isprintable, os.path.basename(spec.words[0]))) or "job"
+
+
+def mark_of(folder: str) -> str:
+    """The job's comment, by which its row in squeue is known to be ours."""
+    return f"nodelaunch:{os.path.basename(folder)}"
+
+
+def render(
+    spec: SubmitSpec, site: Site, roles: Sequence[Role] = (), has_folder: bool = True
+) -> str:
+    """`has_folder` says that the job's folder will exist when Slurm opens the log."""
+    resources = _role_resources(spec, roles) if roles else _resources(spec)
+    if roles:
+        steps = [role_step(spec, site, role, roles) for role in roles]
+    else:
+        steps = [training_step(spec, site, int(resources["nodes"] or 1))]
+    images = filter(None, (spec.container, *(role.container for role in roles)))
+    warning = spec.warning_signal or "USR1"
+    other = "USR2" if warning == "USR1" else "USR1"
+    patience = max(spec.warning_time - spec.grace - 10, spec.warning_time / 4)
+    directives = _directives(spec, site, resources, has_folder)
+    parts = [
+        "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
+        f"folder={shlex.quote(site.folder)}\n"
+        f"requeues={spec.requeue} patience={patience:g}\n{_BEGIN}",
+        f"cd {shlex.quote(site.workdir)} || finish 125\n"
+        + "".join(f'{{\n{code}\n}} || finish "$?"\n' for code in spec.setup)
+        + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
+        + f'export {RESULT_FOLDER}="$results" {WARNING_VARIABLE}={warning}\n',
+        f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
+        f"{_SIGNALS}trap warn {warning}\n"
+        f"trap 'scancel --signal={other} \"$SLURM_JOB_ID\"' {other}\n"
+        "trap 'requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
+        "".join(f"step {step}\n" for step in steps),
+        _END,
+    ]
+    return "\n".join(filter(None, parts))
+
+
+def _resources(spec: SubmitSpec) -> dict[str, int | str | None]:
+    nodes = (spec.nodes or (spec.nnodes[1] if spec.nnodes else 1)) + spec.spare_nodes
+    return {"nodes": nodes, "gpus": spec.gpus_per_node, "cpus": spec.cpus_per_task, "mem": spec.mem}
+
+
+def _role_resources(spec: SubmitSpec, roles: Sequence[Role]) -> dict[str, int | str | None]:
+    """Every node gets what the busiest one needs, unless the job says more."""
+    nodes = max(role.first_node + role.nodes for role in roles)
+    sharing = [[r for r in roles if 0 <= node - r.first_node < r.nodes] for node in range(nodes)]
+    memory = max(sum(role.memory * role.per_node for role in here) for here in sharing)
+    cpus = max(sum(role.cpus * role.per_node for role in here) for here in sharing)
+    gpus = max(role.first_gpu + role.gpus * role.per_node for role in roles)
+    return {
+        "nodes": nodes,
+        "gpus": None if "gpu" in (spec.gres or "") else spec.gpus_per_node or gpus,
+        "cpus": spec.cpus_per_task or cpus,
+        "mem": spec.mem or (f"{memory}M" if memory else None),
+    }
+
+
+def _directives(
+    spec: SubmitSpec, site: Site, resources: dict[str, int | str | None], has_folder: bool
+) -> list[str]:
+    log = f"{site.folder.replace('%', '%%')}/output{'-%a' if spec.array else ''}.log"
+    gres = [resources["gpus"] and f"gpu:{resources['gpus']}", spec.gres]
+    warns = spec.warning_signal or spec.requeue or "warning_time" in spec.given
+    options: dict[str, object] = {
+        "job-name": job_name(spec),
+        "nodes": resources["nodes"],
+        "ntasks-per-node": 1,
+        "cpus-per-task": resources["cpus"],
+        "mem": resources["mem"],
+        "gres": ",".join(map(str, filter(None, gres))),
+        **{name: getattr(spec, name) for name in (*_AS_GIVEN, "dependency", "exclusive")},
+        "array": spec.array and spec.given["array"][-1],
+        "output": has_folder and log,
+        "open-mode": "append",
+        "requeue" if spec.requeue else "no-requeue": True,
+        "no-kill": bool(spec.spare_nodes or spec.is_elastic),
+        "signal": warns and f"B:{spec.warning_signal or 'USR1'}@{spec.warning_time}",
+    }
+    for option in spec.sbatch_arg:
+        name, _, value = option[2:].partition("=")
+        options[name] = value or True
+    options["comment"] = " ".join(
+        filter(None, (str(options.get("comment", "")), mark_of(site.folder)))
+    )
+    return [
+        f"--{name}" if value is True else f"--{name}={_for_sbatch(str(value))}"
+        for name, value in options.items()
+        if value
+    ]
+
+
+def _for_sbatch(text: str) -> str:
+    """sbatch reads these lines itself: it knows quotes, backslashes and #, and expands nothing."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", text):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

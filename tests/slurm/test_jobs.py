@@ -1,0 +1,233 @@
+"""Submitting, watching, requeueing and stopping, on real Slurm."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from cluster import Cluster, await_nothing_left
+from harness import LAUNCHER, ROOT, TRAIN, need, until
+
+NASTY = 'it\'s "$(touch pwned)" `x` # \\ %j'
+
+
+@pytest.fixture
+def own_cluster():
+    with Cluster(3, slurm=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cli(box, own_cluster):
+    def run(*words, **options):
+        job = box.spawn([*own_cluster.on("login"), *LAUNCHER, *words], **options)
+        job.wait()
+        return job
+
+    return run
+
+
+def jobs(cli, *words, **options):
+    return json.loads(cli("status", *words, "--json", **options).out)["jobs"]
+
+
+def log(box):
+    return "".join(path.read_text() for path in box.path.glob("nodelaunch-jobs/*/output*.log"))
+
+
+def test_text_stays_text_and_nothing_of_a_parent_job_is_inherited(box, cli, own_cluster):
+    parent = {"SLURM_JOB_ID": "99", "SLURM_CPUS_PER_TASK": "64", "SLURM_MEM_PER_CPU": "999999"}
+    parent |= {"RANK": "5", "LOCAL_RANK": "1", "SLURM_CONF": "/etc/slurm/../slurm/slurm.conf"}
+    flags = ["--nodes=2", "--gpus_per_node=2", f"--name={NASTY}", f"--env=A={NASTY}", "--wait"]
+    job = cli(
+        "submit", *flags, "--setup=export B=$((6 * 7))", box.script("dump()"), NASTY, env=parent
+    )
+    assert job.status == 0 and "submitted job 1;" in job.out
+    seen = box.dumps()
+    assert list(seen) == [0, 1, 2, 3] and seen[3]["argv"][1:] == [NASTY]
+    assert [seen[3]["env"][name] for name in ("A", "B", "SLURM_JOB_NAME")] == [NASTY, "42", NASTY]
+    assert not (box.path / "pwned").exists()
+
+
+def test_failed_job_has_its_first_cause_also_when_slurm_cannot_say(box, cli):
+    source = "await_all()\nif RANK == 1: print('bad shard', file=sys.stderr); sys.exit(3)\nidle()"
+    job = cli("submit", "--nodes=2", "--wait", "--name=exp-1", box.script(source))
+    assert job.status == 3 and "rank 1 on node2" in job.err
+    assert "bad shard" in cli("status", "exp-.*").out and "bad shard" in cli("logs", "1").out
+    assert cli("wait", "exp-1").status == 3
+
+    env = {"PATH": f"{box.path}/bin:{os.environ['PATH']}"}
+    box.write("bin/squeue", "#!/bin/sh\necho 'squeue: error: Socket timed out' >&2\n", 0o755)
+    assert jobs(cli, env=env)[0]["state"] == "unknown"
+    assert cli("wait", "1", "--timeout=0.5", env=env).status == 124
+    box.write("bin/squeue", "#!/bin/sh\necho 'CLUSTER: name'\n", 0o755)  # it has forgotten the job
+    (forgotten,) = jobs(cli, env=env)
+    assert (forgotten["state"], forgotten["status"]) == ("failed", 3)
+    assert "bad shard" in forgotten["cause"]
+
+
+def test_training_is_warned_requeued_and_resumed_to_the_same_weights(box, cli, own_cluster):
+    # The first run pauses at its first checkpoint, so that the warning cannot come too late.
+    source = f"""
+        import runpy, torch
+        if "SLURM_RESTART_COUNT" not in os.environ and "--checkpoint=lm.pt" in sys.argv:
+            save = torch.save
+            torch.save = lambda *a: (save(*a), mark("saving"), await_mark("warned"))
+        torch.cuda.is_available = lambda: False
+        runpy.run_path({TRAIN!r}, run_name="__main__")
+    """
+    box.env["OMP_NUM_THREADS"] = "1"  # the hosts share their cores
+    words = ["--nodes=2", "--gpus_per_node=1", box.script(source), "--steps=300", "--every=100"]
+    assert cli("submit", "--requeue=1", *words, "--checkpoint=lm.pt").status == 0
+    box.read("saving")
+    own_cluster.output("login", "scancel", "--batch", "--signal=USR1", "1")
+    box.mark("warned")
+    calm = cli("submit", "--wait", *words)
+    assert cli("wait", "1").status == calm.status == 0
+    resumed = cli("logs", "1").out
+    step = re.search(r"stopping at step (\d+)", resumed)[1]
+    assert "returning to the queue" in resumed and f"from step {step}" in resumed
+    assert re.search("weights .*", resumed)[0] == re.search("weights .*", calm.out)[0]
+
+
+@pytest.mark.parametrize("how", ["stop", "scancel"])
+def test_warning_reaches_the_ranks_alone_and_a_cancelled_job_is_gone(box, cli, own_cluster, how):
+    source = """
+        child(f"child{RANK}"); daemon(f"daemon{RANK}")
+        on(signal.SIGUSR2, lambda: mark(f"warned{RANK}"))
+        ready(); idle()
+    """
+    own_cluster.output("login", "sbatch", "-o", "/dev/null", "-D", "/", "--wrap", "sleep 280")
+    cli("submit", "--nodes=2", "--requeue", "--warning_signal=USR2", box.script(source))
+    box.ready(2)
+    own_cluster.output("login", "scancel", "--batch", "--signal=USR2", "2")
+    box.read("warned0"), box.read("warned1")
+    assert Path(f"/proc/{box.pid('child1')}/cwd").exists()
+    cli("stop", "--all") if how == "stop" else own_cluster.output("login", "scancel", "2")
+    assert cli("wait", "2").status == 143 and jobs(cli)[0]["state"] == "cancelled"
+    await_nothing_left(box)
+    assert own_cluster.output("login", "squeue", "-h", "-o", "%i").split() == ["1"]
+
+
+def test_failed_rank_and_failed_node_are_replaced_inside_the_allocation(box, cli, own_cluster):
+    source = """
+        host = os.uname().nodename
+        if ATTEMPT == 0 and RANK == 1: sys.exit(1)
+        mark(f"{ATTEMPT}-{host}")
+        await_mark("1-node3")
+    """
+    flags = ["--nodes=2", "--spare_nodes=1", "--max_restarts=1"]
+    conf = "--rdzv_conf=keep_alive_interval=0.5"
+    cli(
+        "submit",
+        *flags,
+        conf,
+        "--health_check=test $(hostname) != node3 -o -e marks/1-node2",
+        "--grow_cooldown=0",
+        box.script(source),
+    )
+    box.read("1-node2")
+    own_cluster.control("crash", "node2")
+    box.read("1-node3")
+    own_cluster.output("login", "scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    assert cli("wait", "1").status == 0
+
+
+def test_python_api_with_an_array(box, own_cluster):
+    box.script("sys.exit(int(os.environ.get('SLURM_ARRAY_TASK_ID') or idle()))")
+    program = """
+        import nodelaunch as nl
+        tasks, idler = nl.submit_array("train.py", "0,2"), nl.submit("train.py", name="idler")
+        print([(job.id, job.state, job.status) for job in nl.wait(tasks)])
+        print(nl.wait(idler, ["running"])[0].state, [job.name for job in nl.find("id.*")])
+        try: nl.wait("idler", timeout=0.1)
+        except TimeoutError: print(len(nl.stop_all()), nl.wait(idler)[0].state)
+    """
+    job = box.spawn([*own_cluster.on("login"), sys.executable, box.write("api.py", program)])
+    assert job.wait() == 0
+    assert job.out.splitlines() == [
+        "[('1_0', 'completed', 0), ('1_2', 'failed', 2)]",
+        "running ['idler']",
+        "1 cancelled",
+    ]
+
+
+def test_roles_example_runs_and_a_role_runs_alone(box, cli):
+    shutil.copytree(ROOT / "scripts/examples/roles", box.path, dirs_exist_ok=True)
+    job = cli("submit", "--wait", "job.toml")
+    assert job.status == 0 and "trainer 1: the number is 7.0" in job.out
+    assert sorted(re.findall(r"serving on node1:\d+, GPU (\d)", job.out)) == ["0", "1"]
+    assert len(list(box.path.glob("nodelaunch-jobs/*/*/*/attempt_0/*/stdout.log"))) == 4
+    await_nothing_left(box)
+    cli("submit", "--only=server", "job.toml")
+    until(lambda: log(box).count("serving on") == 4)
+    assert cli("stop", "2").out == "stopping 2 (roles-example)\n"
+
+
+def test_roles_on_one_node_get_disjoint_gpus_and_a_failure_is_the_jobs(box, cli):
+    box.script("""
+        mark(os.environ["ROLE_NAME"], os.environ["CUDA_VISIBLE_DEVICES"])
+        await_mark("a", "b")
+        sys.exit(6) if os.getenv("FAIL") else idle()
+    """)
+    role = '[roles.{}]\ncommand = "python train.py"\ngpus = 1\n'.format
+    box.write("job.toml", role("a") + role("b") + "env = { FAIL = 1 }\n")
+    assert cli("submit", "--wait", "job.toml").status == 6
+    assert (box.read("a"), box.read("b")) == ("0", "1")
+
+
+def test_detached_run_answers_to_the_same_commands(box, cli):
+    job = cli(
+        "run",
+        "--detach",
+        "--name=bg",
+        "--host=node1:1,node2:1",
+        box.script("print('up'); ready(); idle()"),
+    )
+    box.ready(2)
+    assert job.status == 0 and jobs(cli, "bg")[0]["state"] == "running"
+    assert cli("stop", "bg").status == 0 and cli("wait", "bg").status == 143
+    assert "node2: up" in cli("logs", "-f", "bg").out
+    await_nothing_left(box)
+
+
+def test_job_runs_in_apptainer(box, cli, tmp_path):
+    path = f"{ROOT}/.venv-apptainer/bin:{os.environ['PATH']}"
+    need(shutil.which("apptainer", path=path), "Apptainer (scripts/setup apptainer)")
+    # An image that has nothing but the system's /usr, which is mounted into it.
+    image, work = tmp_path / "image", tmp_path / "work"
+    for folder in (
+        "usr",
+        "etc",
+        "proc",
+        "sys",
+        "dev",
+        "tmp",
+        "var/tmp",
+        "opt/nodelaunch/nodelaunch",
+    ):
+        (image / folder).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    (image / "only-in-the-image").touch()
+    work.mkdir()
+    (work / "t.py").write_text(
+        "import os; print(os.getenv('RANK'), os.getenv('A'), os.listdir('/'))"
+    )
+    flags = ["--nodes=2", f"--container={image}", "--container_args=--userns", "--mount=/usr"]
+    job = cli(
+        "submit",
+        *flags,
+        "--python=/usr/bin/python3",
+        "--env=A=set",
+        "--wait",
+        "t.py",
+        env={"PATH": path},
+        cwd=work,
+    )
+    assert job.status == 0
+    assert sorted(re.findall(r"(\d) set .*only-in-the-image", job.out)) == ["0", "1"]

@@ -1,0 +1,73 @@
+"""Rendering and job files. No Slurm is needed here."""
+
+import subprocess
+
+import pytest
+
+from harness import LAUNCHER, ROOT, assert_refused, need_program
+
+EXAMPLE = ROOT / "scripts/examples/roles/job.toml"
+NASTY = 'it\'s "$(touch pwned)" `x` # \\ %j'
+
+
+def submit(box, *words):
+    job = box.spawn([*LAUNCHER, "submit", *words], env={"PATH": "/nonexistent"})
+    job.wait()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (
+            ["--cpus=4", "--requeue", f"--name={NASTY}", f"--env=A={NASTY}", "t.py", NASTY, "a\nb"],
+            "\n    --kill-on-bad-exit=1 --cpus-per-task=4",
+        ),
+        (["--container=i.sif", "--gpus_per_node=1", "--mount=/data", "t.py"], "--bind=/data:/data"),
+        (["--container=i.sqsh", "--mount=/data:/d", "t.py"], "--container-image=i.sqsh"),
+        (["--container=pytorch/pytorch:2", "--env=HF_TOKEN", "t.py"], "docker rm --force"),
+        (
+            ["--setup=module load cuda", "--array=0-3%2", "--sbatch_arg=--mail-type=END", "t.py"],
+            "#SBATCH --mail-type=END",
+        ),
+        ([EXAMPLE], "#SBATCH --nodes=2\n"),
+    ],
+)
+def test_script_needs_no_slurm_and_passes_shellcheck(box, words, expected):
+    job = submit(box, "--script_only", *words)
+    assert job.status == 0 and expected in job.out
+    assert not (box.path / "nodelaunch-jobs").exists()
+    check = [need_program("shellcheck"), "-"]
+    assert subprocess.run(check, input=job.out, text=True, capture_output=True).stdout == ""
+
+
+def test_missing_slurm_and_bad_flags(box):
+    script = box.script("")
+    assert_refused(box, submit(box, script), "sbatch is not on PATH", status=127)
+    assert_refused(box, submit(box, "--name=a\n#SBATCH -x", script), "one line of text")
+    assert_refused(box, submit(box, "--spare_nodes=1", script), "needs --max_restarts")
+    assert_refused(box, submit(box, "--array=0-9999999", script), "up to 100,000 tasks")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "replicas = 2",
+            "replica = 2",
+            'roles.server: unknown key "replica"; did you mean replicas?',
+        ),
+        ("gpus = 1", 'gpus = "1"', "roles.server.gpus: expected the GPUs of one replica"),
+        ("gpus = 1", "gpus = 2", "roles.server needs 4 GPUs a node"),
+        ("gpus = 1", "nodes = 3", "roles.server.replicas: expected a multiple of nodes"),
+        ('["server"]', '["servers"]', 'roles.trainer.after: there is no role "servers"'),
+        ("seed = 100", 'after = "trainer"', "server, trainer would wait for ever"),
+        ('command = ["python", "trainer.py"]', "", "roles.trainer.command: expected words"),
+        ("gpus_per_node = 2", "gpus_per_node = -2", "job.toml: gpus_per_node: expected a whole"),
+        ('"roles-example"', "roles-example", "line 4"),
+        ("version = 1", "version = 2", "reads version 1"),
+    ],
+)
+def test_mistake_in_a_job_file_names_the_key_and_the_fix(box, old, new, message):
+    box.write("job.toml", EXAMPLE.read_text().replace(old, new, 1))
+    assert_refused(box, submit(box, "--script_only", "job.toml"), message)
