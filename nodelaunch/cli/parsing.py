@@ -9,6 +9,7 @@ from nodelaunch.errors import LaunchError, quoted
 from nodelaunch.plan.options import Option, Options
 
 T = TypeVar("T", bound=Options)
+_OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
 
 
 class HelpWanted(Exception):
@@ -37,8 +38,9 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
         given.setdefault(option.name, []).append(text)
 
     for name, option in declared.items():
-        # An operator's PET_NNODES and the like must not contradict DeepSpeed's command line.
-        wanted = [v for v in option.variables if not ("world_info" in given and v[:4] == "PET_")]
+        # An operator's PET_NNODES and the like must not contradict what the flags say.
+        overruled = "world_info" in given or ("standalone" in given and name.startswith(_OF_NODES))
+        wanted = [v for v in option.variables if not (overruled and v.startswith("PET_"))]
         variable = next((v for v in wanted if environ.get(v)), None)
         if variable and name not in given:
             option.read(environ[variable], source=variable)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nodelaunch.node.console import PATIENCE
 from nodelaunch.node.node import Node
 from nodelaunch.node.rounds import Rounds
 from nodelaunch.node.sshwatch import probe_when_stdin_ends, writes_to_ssh
@@ -47,8 +46,8 @@ class Audience:
 
     def _report(self, paragraphs: list[str]) -> None:
         console = self._node.console
-        if paragraphs:  # after the ranks' own last lines
-            console.flush(PATIENCE, unless=lambda: self._node.orders.hurry)
+        if paragraphs:
+            console.catch_up(self._node.orders)
         for paragraph in paragraphs:
             console.error(paragraph)
 

@@ -67,12 +67,24 @@ class Console:
             self.err.write(self, name + f" {text}\n".encode(errors="backslashreplace"))
 
     def finish(self, succeeded: bool, orders: Orders) -> None:
-        """After a success every byte is delivered, unless the user gives up on it."""
-        if succeeded:
-            self.flush(unless=lambda: orders.stop)
-        self.flush(PATIENCE, unless=lambda: orders.hurry)
+        """Deliver the backlog: after a success however long it takes, after a failure while the
+        reader moves, and after a stop signal for a moment only.
+        """
+        self.flush(math.inf if succeeded else PATIENCE, unless=lambda: orders.stop)
+        if orders.stop:
+            self.catch_up(orders)
+        if self.out.outlet.backlog and not self.err.outlet.backlog:
+            self.warning(
+                f"the reader of stdout has missed its last {self.out.outlet.backlog:,} bytes"
+            )
 
-    def flush(self, patience: float = math.inf, unless: Callable[[], object] = bool) -> None:
+    def catch_up(self, orders: Orders) -> None:
+        """Give the reader a moment, so that what is said next comes after the ranks' output."""
+        self._loop.run_until(
+            lambda: orders.hurry or not any(o.backlog for o in self.outlets), PATIENCE
+        )
+
+    def flush(self, patience: float, unless: Callable[[], object] = bool) -> None:
         """Deliver the backlog, but give up on a reader that takes nothing for `patience`."""
         while (behind := [outlet for outlet in self.outlets if outlet.backlog]) and not unless():
             deadline = max(outlet.moved_at for outlet in behind) + patience

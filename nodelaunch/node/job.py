@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import resource
 import time
 from collections.abc import Iterator
 
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.programs import check_command
 from nodelaunch.node.logfile import make_log_folder
 from nodelaunch.node.pidfile import save_pid
@@ -17,6 +19,8 @@ from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import DEFAULT_PORT, World, find_world
+
+_FEWEST_FILES = 24
 
 
 class Job:
@@ -68,6 +72,9 @@ class Job:
     def _prepare(self, undo: contextlib.ExitStack) -> None:
         """Raise any error that can be foreseen, and only then make the job's files."""
         spec = self.spec
+        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _FEWEST_FILES:
+            problem = f"only {files} files may be open, and the launcher needs {_FEWEST_FILES}"
+            raise LaunchError(f"{problem}; raise ulimit -n", LAUNCH_FAILED)
         for script in {rank.command[2 if spec.runs_python else 0] for rank in self.foreseen.ranks}:
             check_command(spec, script, self.machine)
         self._ports.release()  # the claim that lasts must be the supervisor's alone

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nodelaunch.errors import LaunchError
+from nodelaunch.errors import HANG, LaunchError
 from nodelaunch.host.processes import child_pids
 from nodelaunch.host.programs import which
 from nodelaunch.node.kernel import send_signal
@@ -168,6 +168,13 @@ class _Server:
     def await_imports(self, unless: Callable[[], object]) -> None:
         if self._ready:
             return
+        spec = self._node.spec
+        limit = spec.first_progress_timeout or spec.hang_timeout
+        if limit and not self._node.loop.run_until(lambda: self._has_news() or unless(), limit):
+            problem = f"hang: --preload's imports have not ended after {limit:g} s"
+            raise LaunchError(
+                f"{problem}; if they are just slow, raise --first_progress_timeout", HANG
+            )
         answer = self._receive(unless)
         for stream in self._streams:
             stream.drain()
@@ -202,8 +209,11 @@ class _Server:
     def close(self) -> None:
         send_signal(self._process, signal.SIGKILL)
 
+    def _has_news(self) -> bool:
+        return bool(self._inbox) or self._gone
+
     def _receive(self, unless: Callable[[], object]) -> dict[str, Any]:
-        self._node.loop.run_until(lambda: self._inbox or self._gone or unless())
+        self._node.loop.run_until(lambda: self._has_news() or unless())
         if not self._inbox:
             raise Unavailable("" if unless() else "the server has died")
         return self._inbox.pop(0)

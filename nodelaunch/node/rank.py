@@ -53,6 +53,7 @@ class Rank:
             stderr=err.tail,
             stderr_time=now - (time.monotonic() - err.written_at),
             stdout=out.tail,
+            stdout_time=now - (time.monotonic() - out.written_at),
         )
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -19,7 +20,7 @@ LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
 TAIL = 1 << 15
 IDLE = 0.5  # how long an unfinished line waits for its end
 ECHO_IDLE = 0.02  # the same for a rank that someone may be typing at
-STALLED = 1.0  # a reader that takes nothing for so long no longer holds up a stopping rank
+STALLED = 1.0  # for how long a slow reader may hold up a rank that is being stopped
 _CYAN = 36
 
 
@@ -38,7 +39,8 @@ class Stream:
         self._idle = ECHO_IDLE if os.isatty(fd) else IDLE
         self._timer: Timer | None = None
         self._resumed_at = 0.0
-        self._paused = self._stopping = self._closed = self._spilling = False
+        self._stopping_since = math.inf
+        self._paused = self._closed = self._spilling = False
         os.set_blocking(fd, False)
         loop.watch(fd, self._on_readable)
 
@@ -48,8 +50,8 @@ class Stream:
         return time.monotonic() if self._paused else self._resumed_at
 
     def keep_moving(self) -> None:
-        """The rank is being stopped: a stalled reader must not keep it from its checkpoint."""
-        self._stopping = True
+        """The rank is being stopped: a slow reader must not keep it from its checkpoint."""
+        self._stopping_since = time.monotonic()
         self._resume()
 
     def drain(self) -> None:
@@ -77,7 +79,7 @@ class Stream:
             self._paused = True
             self._loop.forget(self._fd)
             outlet.waiting.append(self._resume)
-            if self._stopping:
+            if self._stopping_since < math.inf:
                 self._loop.after(STALLED, self._resume)
         else:
             self._read()
@@ -88,7 +90,7 @@ class Stream:
             self._loop.watch(self._fd, self._on_readable)
 
     def _is_dropping(self) -> bool:
-        return self._stopping and time.monotonic() - self._screen.outlet.moved_at >= STALLED
+        return time.monotonic() - self._stopping_since >= STALLED
 
     def _read(self) -> int:
         try:

@@ -10,6 +10,7 @@ from nodelaunch.report.outcome import Cause, RankEnd, describe_exit, status_of
 
 SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
 SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us
+_CHATTER = 0.25  # output this close to an error may belong to it
 _STOP_STATUSES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
 _CRASHES = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS)
 
@@ -52,7 +53,7 @@ def blame(ranks: Sequence[RankEnd]) -> Cause:
         rank=first.rank,
         host=first.host,
         pid=first.pid,
-        error=_words(first).text or last_words(first.stdout).text,
+        error=_error_text(first),
         secondhand=lost_peer(first),
     )
 
@@ -65,12 +66,32 @@ def _first_failure(ranks: Sequence[RankEnd]) -> RankEnd:
     return min(filter(failed_by_itself, ranks), key=lambda rank: (lost_peer(rank), _began(rank)))
 
 
+def _error_text(rank: RankEnd) -> str:
+    words = _words(rank)
+    # Python exits with 1 after a traceback. With any other code, it had handled that error.
+    if words.is_traceback and (rank.code or 1) <= 1:
+        return words.text
+    if words.text and rank.stdout_time < rank.stderr_time - _CHATTER:
+        return words.text
+    printed = last_words(rank.stdout).text
+    return (
+        f"{words.text}\nand on stdout:\n{printed}"
+        if words.text and printed
+        else words.text or printed
+    )
+
+
+def _is_last_act(rank: RankEnd) -> bool:
+    """Whether its traceback is its end, and not an error that it logged and then got over."""
+    recent = rank.time - rank.stderr_time < 3 * SLOW_SHUTDOWN
+    return _words(rank).is_final and recent and rank.stdout_time < rank.stderr_time + _CHATTER
+
+
 def _dying(ranks: Sequence[RankEnd]) -> list[RankEnd]:
     """The ranks whose last words are an error of their own."""
-    return [rank for rank in ranks if _words(rank).is_final and not _words(rank).lost_peer]
+    return [rank for rank in ranks if _is_last_act(rank) and not _words(rank).lost_peer]
 
 
 def _began(rank: RankEnd) -> float:
     """When its failure began: a traceback can come long before the exit."""
-    recent = rank.time - rank.stderr_time < 2 * SLOW_SHUTDOWN
-    return rank.stderr_time if _words(rank).is_final and recent else rank.time
+    return rank.stderr_time if _is_last_act(rank) else rank.time

@@ -15,7 +15,7 @@ _PLAIN_LINES = 8
 
 # What gloo, NCCL and the store say when a peer has gone or never came.
 _LOST_PEER = (
-    r"Connection (closed|reset) by (remote )?peer|Connection was likely closed"
+    r"(gloo|NCCL|nccl|c10d|TCPStore).*Connection (closed|reset) by|Connection was likely closed"
     r"|gloo/transport/\S+\] (Read error|writev|Timed out|Socket closed|connect )"
     r"|connectFullMesh failed|ncclRemoteError|remote process exited|NCCL communicator was aborted"
     r"|Watchdog caught collective operation timeout|DistNetworkError(?!.*failed to listen)"
@@ -65,7 +65,15 @@ def _continues(lines: list[str], earlier: int, later: int) -> bool:
 
 
 def _lines_after_error(lines: list[str]) -> int:
-    frames = ("  ", "frame #", "Thread 0x", "Current thread", "Exception ignored", "Traceback")
+    frames = (
+        "  ",
+        "\t",
+        "frame #",
+        "Thread 0x",
+        "Current thread",
+        "Exception ignored",
+        "Traceback",
+    )
     return sum(1 for line in lines[1:] if line and not line.startswith(frames)) - 1
 
 

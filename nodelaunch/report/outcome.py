@@ -22,6 +22,7 @@ class RankEnd(NamedTuple):
     stderr: bytes = b""  # the last of it
     stderr_time: float = 0.0
     stdout: bytes = b""
+    stdout_time: float = 0.0
     peak_memory: int = 0  # bytes
     cpu_seconds: float = 0.0
 

@@ -17,7 +17,7 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
     secrets = {}
     for name, value in environ.items():
         if is_secret(name):
-            secrets.update(dict.fromkeys(value.splitlines(), name))
+            secrets.update(dict.fromkeys([*value.splitlines(), repr(value)[1:-1]], name))
         elif "://" in value and "@" in value:  # scheme://user:password@host
             secrets[value.partition("://")[2].rpartition("@")[0].partition(":")[2]] = name
     for value in sorted(secrets, key=len, reverse=True):

@@ -105,6 +105,10 @@ def _fate(rank: RankEnd) -> str:
     if failed_by_itself(rank):
         said = last_words(rank.stderr).text.rpartition("\n")[2][:200]
         return f"also failed ({said or describe_exit(rank.code)})"
+    if rank.sent and rank.code > 0 and rank.code - 128 not in rank.sent:
+        words = last_words(rank.stderr)  # such as a checkpoint that could not be saved
+        said = f" ({words.text.rpartition(chr(10))[2][:200]})" if words.is_final else ""
+        return f"{describe_exit(rank.code)} when told to stop{said}"
     return "stopped when told to" if rank.sent else "had finished"
 
 

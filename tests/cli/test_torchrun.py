@@ -127,3 +127,9 @@ def test_signals_to_handle_are_forwarded_and_stop_the_job(box):
     job.signal(signal.SIGUSR1)
     assert job.wait() == 128 + signal.SIGUSR1
     assert box.marked("warned")
+
+
+def test_standalone_ignores_an_operators_variables(box):
+    env = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "boxa"}
+    assert box.run("--standalone", box.script("dump()"), env=env).status == 0
+    assert box.dumps()[0]["env"]["MASTER_ADDR"] == "127.0.0.1"

@@ -174,3 +174,9 @@ def test_killed_training_resumes_to_the_same_weights(box):
     assert "rank 2 on" in killed.report and "from step 20" in killed.out
     assert calm.out.splitlines()[-1] == killed.out.splitlines()[-1]
     assert calm.out.splitlines()[-1].startswith("weights ")
+
+
+def test_hang_timeout_covers_the_imports(box):
+    box.write("heavy.py", "from probe import *; idle()")
+    job = box.launch(1, "", "--preload=heavy", "--hang_timeout=0.5")
+    assert job.wait() == 124 and "imports have not ended" in job.err and not box.leftovers()

@@ -121,3 +121,12 @@ def test_launcher_does_not_wake_while_the_ranks_are_quiet(box):
         return last[1] > 150
 
     until(slept_through, "a long undisturbed sleep")
+
+
+def test_trickling_reader_delays_neither_checkpoint_nor_exit(box):
+    job = box.launch(1, FLOOD, "--grace", FOREVER, stdout=subprocess.PIPE)
+    await_blocked(box.pid("ready0"))
+    job.signal(signal.SIGTERM)
+    until(lambda: not os.read(job.process.stdout.fileno(), 200), "the end of its output")
+    assert job.wait() == 143 and box.marked("saved0")
+    assert "has missed its last" in job.err

@@ -180,3 +180,43 @@ def test_loopback_address_given_to_other_nodes(box, cluster, mistake):
     for job in jobs:
         job.signal(15)
     assert "loopback address" in failed.report
+
+
+def test_error_that_a_rank_got_over_is_not_the_cause(box):
+    source = """
+        import traceback
+        if RANK == 0:
+            await_mark("recovered")
+            raise RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by peer")
+        try: 1 / 0
+        except ZeroDivisionError: traceback.print_exc()
+        for step in range(10): print(step); time.sleep(0.1)
+        mark("recovered"); idle()
+    """
+    report = failure(box, source, ranks=2).report
+    assert "rank 0 on" in report and "ZeroDivisionError" not in report
+
+
+def test_reset_connection_of_the_ranks_own_is_no_lost_peer(box):
+    job = failure(box, "raise ConnectionResetError(104, 'Connection reset by peer')")
+    assert "ConnectionResetError" in job.report and "peer was lost" not in job.report
+
+
+def test_error_on_stdout_is_shown_beside_a_warning_on_stderr(box):
+    source = "print('harmless', file=sys.stderr); print('FATAL: bad shard'); sys.exit(3)"
+    assert "FATAL: bad shard" in failure(box, source).report
+
+
+def test_long_message_keeps_its_traceback(box):
+    report = failure(box, "raise RuntimeError('loading:' + '\\n\\tsize mismatch' * 60)").report
+    assert "RuntimeError: loading:" in report and "lines left out" in report
+
+
+def test_checkpoint_that_fails_during_the_stop_is_reported(box):
+    source = """
+        on(signal.SIGTERM, lambda: open("/no/folder", "w"))
+        await_all()
+        sys.exit(3) if RANK else idle()
+    """
+    report = failure(box, source, ranks=2).report
+    assert "rank 0 exited with code 1 when told to stop (FileNotFoundError" in report
