@@ -29,6 +29,8 @@ Commands:
   submit   start a job on Slurm; then status, wait, logs and stop
   stacks   show where the ranks of a live job are
   clean    remove what a destroyed launcher has left
+
+Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 """
 
 

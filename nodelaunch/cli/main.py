@@ -44,12 +44,17 @@ def _run(argv: list[str]) -> int:
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
     from nodelaunch.host.machine import inherited_environment
 
-    if argv[:1] == ["--version"]:
-        print(f"nodelaunch {__version__}")
-        return 0
     module, function = COMMANDS[argv.pop(0)] if argv and argv[0] in COMMANDS else ("agent", "main")
     command = __import__(f"nodelaunch.cli.{module}", fromlist=[function])
     try:
+        if module == "agent" and argv[:1] == ["--version"]:
+            print(f"nodelaunch {__version__}")
+            return 0
+        if module == "agent" and argv[:1] == ["--completion"]:
+            from nodelaunch.cli.reference import completion
+
+            print(completion("".join(argv[1:])))
+            return 0
         status: int = getattr(command, function)(argv, inherited_environment())
         return status
     except HelpWanted as wanted:

@@ -50,7 +50,7 @@ def read_job(document: Mapping[str, Any], source: str) -> tuple[dict[str, list[s
     """The flags that the file gives, and its roles."""
     flags, declared = {}, SubmitSpec.declared()
     own = [name for name in vars(SubmitSpec) if name in declared] + ["grace", "hang_timeout"]
-    if document.get("version", VERSION) != VERSION:
+    if str(document.get("version", VERSION)) != str(VERSION):
         raise LaunchError(f"{source}: version: this nodelaunch reads version {VERSION}; upgrade it")
     for key, value in document.items():
         if key not in ("version", "roles"):

@@ -99,7 +99,7 @@ def _drive(
     cause = driver.run(lambda text: _answer_stacks(folder, text))
     fleet.close(patience=0 if any("result" not in peer.said for peer in fleet.peers) else 5)
     if cause:
-        console.flush(2, unless=lambda: orders.hurry)
+        console.catch_up(orders)
     driver.report(cause)
     return cause
 

@@ -30,6 +30,7 @@ SUITES = (
     "elastic",
     "rounds",
     "hosts",
+    "supervision",
 )
 
 
