@@ -59,13 +59,11 @@ def parse_env_file(text: str, source: str) -> list[Setting]:
 
 def _setting(name: str, quote: str, text: str) -> Setting:
     if quote:
-        inside, _, after = text.rpartition(quote)
-        if after.strip()[:1] in ("", "#"):
-            return (
-                Setting(name, inside.replace('\\"', '"'), "$")
-                if quote == '"'
-                else Setting(name, inside)
-            )
+        if closing := re.search(rf"(?<!\\){quote}(?=[ \t]*$|[ \t]+#)", text):
+            inside = text[: closing.start()]
+            if quote == "'":
+                return Setting(name, inside)
+            return Setting(name, inside.replace('\\"', '"'), "$")
         text = quote + text  # the quotes are a part of it
     return Setting(name, re.split(r"[ \t]#", text)[0].rstrip(), "~$")
 

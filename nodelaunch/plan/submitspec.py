@@ -97,6 +97,12 @@ class SubmitSpec(Spec):
     mount = _container.repeated("FROM[:TO[:ro]]", line, "Also mount this in the container.")
     container_args = _container.value("'ARGS'", values.shell_words, None, "More for the runtime.")
 
+    @property
+    def gpus(self) -> int | None:
+        """How many GPUs each node is asked for, by either flag."""
+        counts = re.findall(r"(?:^|,)gpu(?::[^:,]+)??(?::([0-9]{1,9}))?(?=,|$)", self.gres or "")
+        return sum(int(count or 1) for count in counts) if counts else self.gpus_per_node
+
     def check(self) -> None:
         super().check()
         for flag in ("world_info", "node_rank", "standalone"):
@@ -110,5 +116,9 @@ class SubmitSpec(Spec):
             raise LaunchError("--spare_nodes needs --max_restarts, and --nodes of 2 or more")
         if self.wait and (self.script_only or self.dry_run):
             raise LaunchError("--wait has nothing to wait for, as nothing is submitted; drop it")
+        for option in self.sbatch_arg:
+            if option.partition("=")[0] in ("--array", "--clusters", "--cluster"):
+                fix = "use --array" if "array" in option else "set SLURM_CLUSTERS instead"
+                raise LaunchError(f"with --sbatch_arg={option}, the job could not be found; {fix}")
         if self.json:
             raise LaunchError("submit has no plan to show as JSON; use --script_only")

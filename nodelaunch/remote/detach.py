@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import read_process
 from nodelaunch.host.sysfs import read_text
 from nodelaunch.node.journal import RESULT_FOLDER
+from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.orders import STOPPING
 from nodelaunch.node.state import remove_folder, write_json
 from nodelaunch.remote.records import Record, make_folders, name_job_folder
 
@@ -30,6 +33,10 @@ def detach(run: Run, name: str, parent: str | None, environ: Mapping[str, str]) 
         finally:
             os._exit(status)
     os.close(writer)
+    child = read_process(pid)
+    for signum in STOPPING:  # until the job has started, Ctrl-C still means it
+        if child and signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, lambda signum, _: send_signal(child, signum))
     if id := os.read(reader, 100).decode():
         print(f"job {id} runs in the background; its output is in {folder}/output.log")
         return 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections import deque
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from nodelaunch.node.channel import Message
 from nodelaunch.node.console import Console
 from nodelaunch.node.loop import Loop
 from nodelaunch.node.orders import Orders
+from nodelaunch.plan.meeting import BUILT_IN
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.frames import Frame
@@ -38,6 +38,7 @@ class Driver:
         self._cause: Cause | None = None  # the best explanation of this attempt's end
         self._attempt = 0
         self._result: Message | None = None  # what the agents have agreed on
+        self._doom: Cause | None = None  # why they cannot go on, though they would wait
         self._named: set[Peer] = set()
         self._said: deque[str] = deque(maxlen=256)
         self._hang: Cause | None = None
@@ -82,11 +83,9 @@ class Driver:
     def _final_cause(self) -> Cause | None:
         if self._decides:
             return self._cause
-        if self._result and self._result["agreed"] and not self._orders.stop:
+        if self._result and not self._orders.stop and not self._doom:
             return Cause.from_json(self._result["cause"])
-        return (
-            self._orders.stop or Cause.from_json((self._result or {}).get("cause")) or self._cause
-        )
+        return self._orders.stop or self._doom or self._cause
 
     def _gather_stacks(self) -> str:
         peers = [peer for peer in self._fleet.peers if peer not in self._named]
@@ -126,10 +125,39 @@ class Driver:
         elif kind == "ending" and cause and message["attempt"] == self._attempt:
             self._consider(cause, peer)
         elif kind == "result":
-            if cause and self._decides:
+            self._on_result(peer, message, cause)
+
+    def _on_result(self, peer: Peer, message: Message, cause: Cause | None) -> None:
+        if self._decides:
+            if cause:
                 self._consider(cause, peer)
-            if not self._result or (message["agreed"] and not self._result["agreed"]):
-                self._result = message
+        elif message["agreed"]:
+            if self._result:
+                return
+            self._result = message
+            # An agent that has not joined yet would wait for a store that is about to go.
+            over = cause or Cause.now("launch", 0, "the job has ended")
+            for late in (other for other in self._fleet.peers if "starting" not in other.said):
+                self._stop_agents(over, late)
+        elif cause and not (self._orders.stop or self._result or self._doom):
+            left = cause._replace(summary=f"the agent on {peer.name} has ended: {cause.summary}")
+            self._console.warning(left.summary)
+            self._go_on_without(peer, left)
+
+    def _go_on_without(self, peer: Peer, cause: Cause) -> None:
+        """Nobody will start a replacement, so the agents need not wait for one."""
+        spec, peers = self._spec, self._fleet.peers
+        least = spec.nnodes[0] if spec.nnodes else len(peers)
+        if spec.enable_elastic_training:
+            least = spec.min_elastic_nodes or 1
+        left = sum(not (other.closed or "result" in other.said) for other in peers)
+        had_store = peer is peers[0] and spec.rdzv_backend in BUILT_IN and not spec.rdzv_endpoint
+        if (had_store or left < max(least, 1)) and not self._doom:
+            self._doom, self._relay.stopping = cause, True
+            self._stop_agents(cause)
+
+    def _stop_agents(self, cause: Cause, only: Peer | None = None) -> None:
+        self._fleet.send({"is": "stop", "cause": cause, "signal": self._orders.stop_signal}, only)
 
     def _consider(self, cause: Cause, peer: Peer | None = None) -> None:
         """Causes count in their order of arrival, as the hosts' clocks need not agree."""
@@ -158,14 +186,16 @@ class Driver:
         said = f" ({peer.noise[-1]})" if peer.noise else ""
         lost = Cause.now("launch", LAUNCH_FAILED, f"{peer.name} is lost: {peer.closed}{said}")
         self._console.warning(lost.summary)
-        self._fleet.send({"is": "stop", "cause": lost, "signal": signal.SIGTERM}, peer)
+        self._stop_agents(lost, peer)
         self._consider(lost)
+        if not (self._decides or self._result):
+            self._go_on_without(peer, lost)
 
     def _pass_on_stop(self) -> None:
         cause = self._orders.stop
         assert cause
         self._relay.stopping = True
-        self._fleet.send({"is": "stop", "cause": cause, "signal": self._orders.stop_signal})
+        self._stop_agents(cause)
         self._consider(cause)
 
     def _pass_on_signal(self, signum: int) -> None:
@@ -183,7 +213,7 @@ class Driver:
     def _count_silence(self, peer: Peer) -> None:
         peer.silent_beats += 1
         silence, limit = peer.silent_beats * self._interval, self._spec.lost_timeout
-        is_over = self._relay.stopping or (self._result and self._result["agreed"])
+        is_over = self._relay.stopping or self._result
         if silence > limit:
             self._fleet.give_up(peer, f"silent for {limit:g} s")
         elif silence > min(NAMED_AFTER, limit / 2):

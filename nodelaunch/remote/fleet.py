@@ -66,7 +66,11 @@ class Fleet:
         spec, hosts = self._spec, [peer.host for peer in self.peers]
         self._greeting = encode(greeting)
         if spec.launcher == "slurm":
-            self._start(transports.srun(spec, hosts, self._command, self._environ), self.peers)
+            self._start(
+                transports.srun(spec, hosts, self._command, self._environ),
+                self.peers,
+                self._environ,
+            )
         elif spec.launcher == "pdsh":
             self._start_pdsh(transports.pdsh(spec, hosts, self._command))
         else:
@@ -111,7 +115,10 @@ class Fleet:
                 )
             elif not is_this_host(peer.host) or spec.force_multi or spec.ssh_port:
                 command = transports.ssh(spec, peer.host, command)
-            self._start(command, [peer])
+            if is_this_host(peer.host) and command[0] != "ssh":  # as if it had logged in
+                self._start(command, [peer], transports.login_variables(self._environ))
+            else:
+                self._start(command, [peer], self._environ)
 
     def _answered(self, peer: Peer) -> None:
         if peer in self._calling:
@@ -125,7 +132,7 @@ class Fleet:
             reader = self._open_inlet([peer])
             os.symlink(f"/proc/{os.getpid()}/fd/{reader}", f"{self._scratch}/{peer.token}")
         variables = transports.pdsh_variables(self._spec, self._environ, self._scratch)
-        self._start(argv, self.peers, variables)
+        self._start(argv, self.peers, {**self._environ, **variables})
 
     def _open_inlet(self, peers: Sequence[Peer]) -> int:
         reader, writer = os.pipe()
@@ -136,13 +143,11 @@ class Fleet:
             peer.inlet, peer.called_at = inlet, time.monotonic()
         return reader
 
-    def _start(
-        self, argv: list[str], peers: Sequence[Peer], variables: Mapping[str, str] = {}
-    ) -> None:
+    def _start(self, argv: list[str], peers: Sequence[Peer], environ: Mapping[str, str]) -> None:
         stdin = os.open(os.devnull, os.O_RDONLY) if peers[0].inlet else self._open_inlet(peers)
         (out, stdout), (err, stderr) = os.pipe(), os.pipe()
         try:
-            pid = spawn(argv, {**self._environ, **variables}, (stdin, stdout, stderr))
+            pid = spawn(argv, environ, (stdin, stdout, stderr))
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)

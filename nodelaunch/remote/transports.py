@@ -11,6 +11,7 @@ from nodelaunch.plan.hosts import Host
 from nodelaunch.plan.runspec import RunSpec
 
 PROGRAMS = {"ssh": "ssh", "pdsh": "pdsh", "slurm": "srun", "openmpi": "mpirun"}
+_LOGIN = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # Where hosts share a pipe, nothing else would tell the driver that one of them has ended.
 _SAY_CLOSED = """printf '\\n@nl@%s . {"is":"closed","code":%s}\\n' "$token" "$code\""""
 
@@ -26,6 +27,12 @@ def agent_command(spec: RunSpec, workdir: str) -> list[str]:
         '{ echo "--venv_script $nl_script failed" >&2; exit 125; }; exec "${nl_command[@]}"'
     )
     return ["bash", "-c", activate, os.path.join(".", spec.venv_script), workdir, *command]
+
+
+def login_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """For an agent on the driver's own host. It keeps what it needs to start, and its GPUs."""
+    kept = ("NODELAUNCH_", "LD_LIBRARY_PATH", "CUDA_VISIBLE", "HIP_VISIBLE", "ROCR_VISIBLE")
+    return {n: v for n, v in environ.items() if n in _LOGIN or n.startswith(kept)}
 
 
 def ssh_options(spec: RunSpec) -> list[str]:
@@ -55,7 +62,7 @@ def srun(
     options += [f"--nodelist={','.join(host.name for host in hosts)}", "--input=all"]
     # The driver decides when the job ends. And as over ssh, most variables stay behind.
     options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
-    options += ["--export=HOME,LANG,LOGNAME,PATH,SHELL,USER"]
+    options += [f"--export={','.join(_LOGIN)}"]
     options += ["--overlap", "--whole"] if "SLURM_JOB_ID" in environ else []
     wrapper = (
         'trap : HUP INT TERM USR1 USR2; token=$SLURMD_NODENAME; "$@" "$token"; code=$?; '

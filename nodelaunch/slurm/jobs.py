@@ -87,7 +87,14 @@ def look(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]:
     rows: dict[tuple[str, str], tuple[str, str]] = {}
     trouble = ""
     if any(entry.record.kind == "slurm" for entry in entries):
-        squeue = ["squeue", "--noheader", "--array", "--states=all", f"--user={os.getuid()}"]
+        squeue = [
+            "squeue",
+            "--noheader",
+            "--all",
+            "--array",
+            "--states=all",
+            f"--user={os.getuid()}",
+        ]
         text, trouble = _ask([*squeue, "--format=%i|%T|%r|%k"], environ)
         for id, state, reason, comment in (f for ln in text if len(f := ln.split("|", 3)) == 4):
             rows[id, comment.rpartition(" ")[2]] = state, reason
@@ -120,9 +127,8 @@ def stop_jobs(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]
     """Returns those that had not ended. None of them will be requeued."""
     jobs = zip(entries, look(entries, environ), strict=True)
     live = {entry: job for entry, job in jobs if job.state not in ENDED}
-    if unknown := [job for job in live.values() if job.state == "unknown"]:
-        # Without its row, we cannot tell that the id is still this job's.
-        raise LaunchError(f"cannot stop job {unknown[0].id}: {unknown[0].detail}", LAUNCH_FAILED)
+    # Without its row, we cannot tell that the id is still this job's.
+    unknown = [live.pop(entry) for entry in list(live) if live[entry].state == "unknown"]
     for entry in live:
         with contextlib.suppress(OSError):
             os.makedirs(entry.results, exist_ok=True)
@@ -132,6 +138,10 @@ def stop_jobs(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]
     ids = [entry.id for entry in live if entry.record.kind == "slurm"]
     if ids and (trouble := _ask(["scancel", "--quiet", *ids], environ)[1]):
         raise LaunchError(f"{trouble}; try again", LAUNCH_FAILED)
+    if unknown:
+        others = f"; {len(live)} others were stopped" if live else ""
+        problem = f"cannot stop job {unknown[0].id}: {unknown[0].detail}{others}"
+        raise LaunchError(problem, LAUNCH_FAILED)
     return list(live.values())
 
 
@@ -176,9 +186,9 @@ def _state(
         return ("running", f"pid {record.pid}") if alive else (None, "")
     if trouble:
         return "unknown", trouble
-    if not row:
+    if not row and accounted not in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED"):
         return None, accounted or ""
-    state, reason = row
+    state, reason = row or (str(accounted), "")
     if state in _FINAL:
         return None, state
     detail = state if reason in ("None", "") else f"{state} ({reason})"

@@ -56,6 +56,8 @@ def main(role: dict[str, Any], command: list[str]) -> None:
     first = role["first_gpu"] + int(env["LOCAL_RANK"]) * role["gpus"]
     visible = env.get("CUDA_VISIBLE_DEVICES")
     ids = visible.split(",") if visible else [str(n) for n in range(first + role["gpus"])]
+    if len(ids) < first + role["gpus"]:
+        sys.exit(f"nodelaunch: the roles need {first + role['gpus']} GPUs here, not {len(ids)}")
     for name in {"CUDA_VISIBLE_DEVICES", *({"HIP_VISIBLE_DEVICES"} & env.keys())}:
         env[name] = ",".join(ids[first : first + role["gpus"]])
     env["NODELAUNCH_DEVICES"] = ",".join(map(str, range(role["gpus"])))

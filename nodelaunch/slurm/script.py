@@ -19,46 +19,47 @@ _PREAMBLE = """\
 # shellcheck disable=SC1003,SC1110,SC1111,SC1112,SC2016,SC2026,SC2088,SC2317
 """
 _BEGIN = """\
-results=$folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
-mkdir -p "$results"
-rm -rf "$results"/{status,ended,addresses} "$results"/result-*.json # from before a requeue
-finish() { echo "$1" >"$results/status.new" && mv "$results"/status{.new,}; exit "$1"; }
-if ((${SLURM_RESTART_COUNT:-0} > requeues)); then
-    echo "nodelaunch: requeued more than $requeues times; giving up" >&2
+nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
+mkdir -p "$nl_results"
+rm -rf "$nl_results"/{status,ended,addresses} "$nl_results"/result-*.json # from before a requeue
+finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
+if ((${SLURM_RESTART_COUNT:-0} > nl_requeues)); then
+    echo "nodelaunch: requeued more than $nl_requeues times; giving up" >&2
     finish 125
 fi
 """
 _SIGNALS = """\
 # Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
 # So it travels as SIGWINCH (28), which they ignore, and each agent passes it to its ranks alone.
-warned='' timer=''
+nl_warned='' nl_timer=''
 warn() {
     scancel --signal=28 "$SLURM_JOB_ID"
-    ((requeues)) && [[ ! $warned ]] || return 0
-    warned=1 # ranks that carry on are stopped while there is still time to requeue
-    (sleep "$patience" && scancel --signal=TERM "$SLURM_JOB_ID") &
-    timer=$!
+    ((nl_requeues)) && [[ ! $nl_warned ]] || return 0
+    nl_warned=1 # ranks that carry on are stopped while there is still time to requeue
+    (sleep "$nl_patience" && scancel --signal=TERM "$SLURM_JOB_ID") &
+    nl_timer=$!
 }
-step() { (trap : TERM; "$@"; echo $? >>"$results/ended") & steps+=($!); }
-running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${steps[@]}")"; }
+step() { (trap : TERM; "$@"; echo $? >>"$nl_results/ended") & nl_steps+=($!); }
+running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
 """
 _END = """\
-while [[ ! -s $results/ended ]] && running; do wait -n; done
+while [[ ! -s $nl_results/ended ]] && running; do wait -n; done
 while running; do # one step's end stops the rest
     scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null
     sleep 0.5
 done
-[[ ! $timer ]] || kill "$timer" 2>/dev/null
-read -r status <"$results/ended" || status=125
+[[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
+read -r nl_status <"$nl_results/ended" || nl_status=125
 
-if [[ $warned && ! -e $results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < requeues)); then
+if [[ $nl_warned && ! -e $nl_results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < nl_requeues)); then
     echo "nodelaunch: returning to the queue" >&2
-    scontrol requeue "$SLURM_JOB_ID" && exit "$status"
+    scontrol requeue "$SLURM_JOB_ID" && exit "$nl_status"
 fi
 # srun gives the largest status. The agents name their results so that the first cause sorts first.
-causes=("$results"/result-*.json)
-[[ $status == 0 || ! -e ${causes[0]} ]] || IFS=- read -r _ _ _ status _ <<<"${causes[0]##*/}"
-finish "$status"
+nl_causes=("$nl_results"/result-[0-3]-*.json)
+[[ $nl_status == 0 || ! -e ${nl_causes[0]} ]] ||
+    IFS=- read -r _ _ _ nl_status _ <<<"${nl_causes[0]##*/}"
+finish "$nl_status"
 """
 
 
@@ -87,16 +88,17 @@ def render(
     directives = _directives(spec, site, resources, has_folder)
     parts = [
         "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
-        f"folder={shlex.quote(site.folder)}\n"
-        f"requeues={spec.requeue} patience={patience:g}\n{_BEGIN}",
+        f"nl_folder={shlex.quote(site.folder)}\n"
+        f"nl_requeues={spec.requeue} nl_patience={patience:g}\n{_BEGIN}",
         f"cd {shlex.quote(site.workdir)} || finish 125\n"
         + "".join(f'{{\n{code}\n}} || finish "$?"\n' for code in spec.setup)
+        + "set +eu +o pipefail # whatever the set-up has chosen\n" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
-        + f'export {RESULT_FOLDER}="$results" {WARNING_VARIABLE}={warning}\n',
+        + f'export {RESULT_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_SIGNALS}trap warn {warning}\n"
         f"trap 'scancel --signal={other} \"$SLURM_JOB_ID\"' {other}\n"
-        "trap 'requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
+        "trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
         "".join(f"step {step}\n" for step in steps),
         _END,
     ]

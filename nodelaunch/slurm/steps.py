@@ -59,7 +59,7 @@ def training_step(spec: SubmitSpec, site: Site, nodes: int) -> str:
     agent = spec.narrow(Spec).replace(dry_run=None)
     if spec.spare_nodes and not spec.nnodes:
         agent = agent.replace(nnodes=spec.nodes)
-    has_gpus = bool(spec.gpus_per_node or "gpu" in (spec.gres or ""))
+    has_gpus = bool(spec.gpus)
     if agent.is_torchrun and has_gpus and not spec.nproc_per_node:
         agent = agent.replace(nproc_per_node="gpu")
     if spec.restarts or spec.is_elastic:  # the agents deal with failures among themselves

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from itertools import takewhile
 
 import nodelaunch
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError, quoted
@@ -52,7 +54,10 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
         environ = {n: v for n, v in environ.items() if not re.fullmatch(_OF_THE_PARENT, n)}
     else:
         environ = {n: v for n, v in environ.items() if not n.startswith("SLURM_CPU")}
-    command = ["sbatch", "--parsable", f"{site.folder}/job.sbatch"]
+    # On the command line too, or a site's SBATCH_PARTITION and the like would win over them.
+    header = takewhile(lambda line: line.startswith("#SBATCH "), script.split("\n")[1:])
+    options = [shlex.split(line)[1] for line in header]
+    command = ["sbatch", "--parsable", *options, f"{site.folder}/job.sbatch"]
     done = subprocess.run(command, env=environ, capture_output=True, text=True, errors="replace")
     found = re.search(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", done.stdout)
     found = found or re.match(r"(\d+)", done.stdout)
@@ -101,7 +106,7 @@ def _with_job_file(spec: SubmitSpec) -> tuple[SubmitSpec, list[Role]]:
             raise LaunchError(
                 f"--only: expected one of {', '.join(names)}, got {quoted(spec.only)}"
             )
-    return spec, place(roles, spec.nodes, spec.gpus_per_node)
+    return spec, place(roles, spec.nodes, spec.gpus)
 
 
 def _parse_toml(text: str, path: str) -> dict[str, object]:

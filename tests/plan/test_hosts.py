@@ -116,6 +116,7 @@ LITERAL='$PATH `id`'
 NCCL_ALGO=^Tree,Ring
 REPORT=/out/run-%n  # note
 http_proxy=
+IFNAME="eth0" # or "ib0"
 TWO="first
 second"
 NODES=1(x2) (null) $(id)
@@ -142,6 +143,7 @@ def test_env_file_forms():
         "NCCL_ALGO": "^Tree,Ring",
         "REPORT": "/out/run-%n",
         "http_proxy": "",
+        "IFNAME": "eth0",
         "TWO": "first\nsecond",
         "NODES": "1(x2) (null) $(id)",
     }

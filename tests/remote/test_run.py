@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from cluster import await_nothing_left, processes_in
@@ -244,3 +245,35 @@ def test_dry_run_of_counted_hosts_needs_no_connection(box):
     ranks = json.loads(job.out)["ranks"]
     assert [(rank["rank"], rank["host"]) for rank in ranks][1:3] == [(1, "box1"), (2, "box2")]
     assert_refused(box, here(box, "--hostfile=missing", "x.py"), "cannot read the hostfile")
+
+
+def test_drivers_own_host_gets_the_same_variables_as_the_rest(box, run):
+    env = {"NCCL_KEPT": "1", "NCCL_HELD": "1", "OTHER": "1"}
+    hosts = ["--host=localhost:1,node2:1"]
+    assert run("--exclude_env=NCCL_HELD", box.script("dump()"), hosts=hosts, env=env).wait() == 0
+    assert [set(env) & set(rank["env"]) for rank in box.dumps().values()] == [{"NCCL_KEPT"}] * 2
+
+
+def test_job_does_not_wait_for_a_host_that_nobody_will_replace(box, run):
+    job = run("--max_restarts=1", box.script(IDLES))
+    psutil.Process(box.ready(4)[2]).parent().terminate()
+    assert job.wait() == 143
+    assert "the agent on node2 has ended: stopped by SIGTERM" in job.err
+
+
+def test_job_does_not_wait_for_an_agent_that_never_joined(box, run):
+    box.write("slow/torch/__init__.py", "import time; time.sleep(280)")
+    box.write("act.sh", 'test $(hostname) = node1 || export PYTHONPATH="$PWD/slow"')
+    flags = ["--nnodes=1:3", "--venv_script=act.sh", "--exclude_env=PYTHONPATH"]
+    assert run(*flags, box.script("")).wait() == 0
+    await_nothing_left(box)
+
+
+def test_interrupt_before_a_detached_job_starts_stops_it(box, run):
+    box.write("act.sh", "touch marks/connecting; sleep 3")
+    job = run("--detach", "--venv_script=act.sh", box.script("ready()"))
+    box.read("connecting")
+    job.signal(signal.SIGINT)
+    assert job.wait() == 130
+    await_nothing_left(box)
+    assert not box.marked("ready0")

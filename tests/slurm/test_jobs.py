@@ -41,10 +41,16 @@ def log(box):
 
 def test_text_stays_text_and_nothing_of_a_parent_job_is_inherited(box, cli, own_cluster):
     parent = {"SLURM_JOB_ID": "99", "SLURM_CPUS_PER_TASK": "64", "SLURM_MEM_PER_CPU": "999999"}
+    parent["SBATCH_JOB_NAME"] = "the site's"
     parent |= {"RANK": "5", "LOCAL_RANK": "1", "SLURM_CONF": "/etc/slurm/../slurm/slurm.conf"}
     flags = ["--nodes=2", "--gpus_per_node=2", f"--name={NASTY}", f"--env=A={NASTY}", "--wait"]
     job = cli(
-        "submit", *flags, "--setup=export B=$((6 * 7))", box.script("dump()"), NASTY, env=parent
+        "submit",
+        *flags,
+        "--setup=set -eu; export B=$((6 * 7)) results=/x",
+        box.script("dump()"),
+        NASTY,
+        env=parent,
     )
     assert job.status == 0 and "submitted job 1;" in job.out
     seen = box.dumps()
@@ -102,7 +108,14 @@ def test_warning_reaches_the_ranks_alone_and_a_cancelled_job_is_gone(box, cli, o
         ready(); idle()
     """
     own_cluster.output("login", "sbatch", "-o", "/dev/null", "-D", "/", "--wrap", "sleep 280")
-    cli("submit", "--nodes=2", "--requeue", "--warning_signal=USR2", box.script(source))
+    cli(
+        "submit",
+        "--setup=set -e",
+        "--nodes=2",
+        "--requeue",
+        "--warning_signal=USR2",
+        box.script(source),
+    )
     box.ready(2)
     own_cluster.output("login", "scancel", "--batch", "--signal=USR2", "2")
     box.read("warned0"), box.read("warned1")

@@ -71,3 +71,8 @@ def test_missing_slurm_and_bad_flags(box):
 def test_mistake_in_a_job_file_names_the_key_and_the_fix(box, old, new, message):
     box.write("job.toml", EXAMPLE.read_text().replace(old, new, 1))
     assert_refused(box, submit(box, "--script_only", "job.toml"), message)
+
+
+def test_gres_bounds_the_roles_of_a_node(box):
+    box.write("job.toml", EXAMPLE.read_text().replace("gpus_per_node = 2", 'gres = "gpu:big:2"'))
+    assert "#SBATCH --nodes=2\n" in submit(box, "--script_only", "job.toml").out
