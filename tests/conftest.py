@@ -38,6 +38,13 @@ def cluster():
         yield cluster
 
 
+@pytest.fixture
+def own_cluster():
+    """For a test that harms its hosts."""
+    with Cluster(4) as cluster:
+        yield cluster
+
+
 @pytest.fixture(scope="session")
 def slurm_cluster():
     with Cluster(slurm=True) as cluster:

@@ -74,6 +74,12 @@ def test_one_task_a_node_starts_a_rank_for_each_gpu(box, slurm_cluster):
     assert "one task a node" in job.err
 
 
+def test_one_task_a_node_with_uneven_gpus(box, slurm_cluster):
+    srun = [*slurm_cluster.on("login"), "srun", "-N2", "-n2", "--gpus=3"]
+    _, seen = places(box, srun, LAUNCHER)
+    assert list(seen) == [0, 1, 2] and {p["world_size"] for p in seen.values()} == {3}
+
+
 @pytest.mark.parametrize("way", ["sbatch", "salloc", "pty"])
 def test_allocation_without_a_real_step_runs_this_node_alone(box, slurm_cluster, way):
     agent = [*LAUNCHER, box.script(REPORTS)]

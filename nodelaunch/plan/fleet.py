@@ -26,9 +26,9 @@ def needs_counting(spec: RunSpec, hosts: Sequence[Host]) -> bool:
 def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Sequence[str]]) -> Spec:
     """What all agents have in common. Each adds its --node_rank, and the driver the master."""
     agent = spec.narrow(Spec).replace(dry_run=None, json=None, standalone=None)
-    if spec.nnodes and not (spec.restarts or spec.is_elastic):
+    if spec.nnodes and not spec.recovers:
         agent = agent.replace(nnodes=None)  # it has only picked the hosts
-    if len(hosts) > 1 and (spec.restarts or spec.is_elastic) and not spec.no_ssh:
+    if len(hosts) > 1 and spec.recovers and not spec.no_ssh:
         # A short outage must not end a long run.
         conf = {"read_timeout": f"{spec.lost_timeout:g}", **(spec.rdzv_conf or {})}
         agent = agent.replace(rdzv_conf=",".join(f"{key}={value}" for key, value in conf.items()))

@@ -122,7 +122,7 @@ def select_hosts(spec: RunSpec, hosts: Sequence[Host]) -> list[Host]:
     least, most = spec.nnodes or (1, len(chosen))
     if (spec.num_nodes or -1) > 0:
         least = most = spec.num_nodes or 0
-    elif spec.restarts or spec.is_elastic:
+    elif spec.recovers:
         most = len(chosen)  # those beyond --nnodes are spares
     if least > len(chosen):
         raise LaunchError(f"the job needs {least} hosts, but has only {len(chosen)}; name more")

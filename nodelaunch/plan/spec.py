@@ -263,6 +263,16 @@ class Spec(Options):
         return self.enable_elastic_training or bool(self.nnodes and self.nnodes[0] < self.nnodes[1])
 
     @property
+    def recovers(self) -> bool:
+        """Whether the job can outlive a failed rank or a lost node."""
+        return bool(self.restarts) or self.is_elastic
+
+    @property
+    def wants_rendezvous(self) -> bool:
+        """Whether its nodes meet, if there are several."""
+        return self.recovers or self.rdzv_backend != "static"
+
+    @property
     def passes_local_rank(self) -> bool:
         return bool(self.world_info) and not (self.no_local_rank or self.is_elastic)
 

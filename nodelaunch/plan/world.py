@@ -53,7 +53,7 @@ def find_world(spec: Spec, machine: Machine) -> World:
             f"--max_restarts needs one agent a node, but {world.task.source} has started one for "
             "each rank; use --ntasks-per-node=1"
         )
-    if world.nodes > 1 and (spec.restarts or spec.is_elastic or spec.rdzv_backend != "static"):
+    if world.nodes > 1 and spec.wants_rendezvous:
         world = world._replace(meets=True)
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
@@ -126,7 +126,7 @@ def _alone(spec: Spec, machine: Machine) -> World:
 def _from_world_info(spec: Spec, text: str) -> World:
     info = decode_world_info(text)
     _check_node_rank(spec.node_rank, len(info))
-    if spec.nnodes and spec.nnodes[1] != len(info) and not (spec.restarts or spec.is_elastic):
+    if spec.nnodes and spec.nnodes[1] != len(info) and not spec.recovers:
         problem = f"{spec.spelled('nnodes')} contradicts --world_info"
         raise LaunchError(f"{problem}, which names {counted(len(info), 'node')}; drop it")
     sizes = [ranks_for(len(ids), spec.gpus_per_rank, host) for host, ids in info.items()]
@@ -148,7 +148,7 @@ def _from_world_info(spec: Spec, text: str) -> World:
 def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
     nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
     task = find_task(environ, machine.host) if nodes > 1 else None
-    may_differ = spec.is_elastic or spec.restarts  # the rest are then spares
+    may_differ = spec.recovers  # the rest are then spares
     if task and (task.size != task.nodes or (task.nodes != nodes and not may_differ)):
         task = None
     node_rank, origin = spec.node_rank, ""
@@ -158,7 +158,7 @@ def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
         elif "JOB_COMPLETION_INDEX" in environ:
             node_rank = read_variable(environ, "JOB_COMPLETION_INDEX", integer(0, MAX_NODES - 1))
             origin = "node rank from JOB_COMPLETION_INDEX"
-    if spec.is_elastic or spec.restarts or spec.rdzv_backend != "static":
+    if spec.wants_rendezvous:
         nodes = max(nodes, node_rank + 1) if nodes > 1 else 1  # a spare's rank lies beyond
     world = _even_world(spec, machine, nodes, node_rank)._replace(origin=origin)
     if spec.rdzv_endpoint and spec.rdzv_backend == "static" and not spec.standalone:

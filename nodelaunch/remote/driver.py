@@ -34,7 +34,7 @@ class Driver:
         self._relay = Relay(spec, fleet, console)
         self._interval = beat_interval(spec.lost_timeout)
         # With restarts or a rendezvous, the agents decide among themselves what a failure means.
-        self._decides = not (spec.restarts or spec.is_elastic or spec.rdzv_backend != "static")
+        self._decides = not spec.wants_rendezvous
         self._cause: Cause | None = None  # the best explanation of this attempt's end
         self._attempt = 0
         self._result: Message | None = None  # what the agents have agreed on

@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from cluster import Cluster
 from harness import need_torch, until
 
 # All-reduces until told to finish. Each rank says which world it has formed.
@@ -65,12 +64,6 @@ class Elastic:
     def finish(self, *hosts):
         self.box.mark("finish")
         assert [self.agents[host].wait() for host in hosts] == [0] * len(hosts)
-
-
-@pytest.fixture
-def own_cluster():
-    with Cluster(4) as cluster:
-        yield cluster
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import pytest
 
-from cluster import Cluster
 from harness import LAUNCHER
 
 UNEVEN = "node1 slots=2\nnode2 slots=1\nnode3 slots=1\n"
@@ -24,12 +23,6 @@ def run(box, cluster):
 @pytest.fixture
 def run_with_slurm(box, slurm_cluster):
     return runner(box, slurm_cluster)
-
-
-@pytest.fixture
-def own_cluster():
-    with Cluster(3) as cluster:
-        yield cluster
 
 
 @pytest.fixture
