@@ -48,3 +48,4 @@ class Machine(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     topology: Topology | None = None  # read only when ranks are to be bound
     numactl: Numactl = Numactl()
+    uneven_gpus: bool = False  # among the nodes of its Slurm job, which must then meet to count

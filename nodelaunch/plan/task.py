@@ -27,7 +27,6 @@ class Task(NamedTuple):
     local_size: int = 1
     own_gpus: bool = False  # the starter has narrowed this task's GPUs to its share
     own_cpus: bool = False
-    may_be_uneven: bool = False
 
 
 def find_task(environ: Mapping[str, str], host: str) -> Task | None:
@@ -96,7 +95,6 @@ def _slurm(environ: Mapping[str, str]) -> Task | None:
         local_size=counts[node],
         own_gpus=bool(re.search("per_task|single|map_gpu|mask_gpu", gpu_binding)),
         own_cpus=len(set(environ.get("SLURM_CPU_BIND_LIST", "").split(","))) > 1,
-        may_be_uneven="SLURM_GPUS" in environ,  # asked for as a total, with --gpus
     )
 
 

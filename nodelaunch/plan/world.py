@@ -174,9 +174,7 @@ def _from_task(spec: Spec, machine: Machine, task: Task) -> World:
         return one_rank_a_task(spec, machine, task)
     node_rank = spec.node_rank if "node_rank" in spec.given else task.rank
     world = _even_world(spec, machine, task.nodes, node_rank)
-    # Slurm tells no node how many GPUs the others have. If that can differ, they must meet.
-    uneven = spec.nproc_per_node is None and task.may_be_uneven
-    world = world._replace(origin=f"{task.source}, one task a node", meets=uneven)
+    world = world._replace(origin=f"{task.source}, one task a node", meets=machine.uneven_gpus)
     return _with_master_of(task, spec, world)
 
 
