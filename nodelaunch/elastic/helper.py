@@ -66,6 +66,8 @@ class Helper:
                 raise
             except ImportError as error:
                 raise LaunchError(f"{error}; etcd needs: pip install python-etcd") from None
+            except (TypeError, AttributeError):  # a torch that we do not know; waiting cannot help
+                raise
             except Exception as error:  # each backend has its own kinds
                 connected = False
                 gone = isinstance(error, ConnectionRefusedError) and self._has_joined

@@ -38,13 +38,13 @@ class ElasticRounds(Rounds):
         self._progress_told = self._recheck_at = 0.0
         self._fatal: Cause | None = None
         self._trouble = self._said = ""
-        self._running = self._succeeded = self._has_left = self._is_unfit = False
+        self._running = self._cause_untold = self._has_left = self._is_unfit = False
         node.orders.on_stop.append(self._leave)
         self._start_helper()
         self._count_silence()
 
     def next_plan(self, last: Outcome | None) -> Plan | None:
-        self._running, self._succeeded = False, bool(last and not last.cause)
+        self._running, self._cause_untold = False, bool(last and not last.cause)
         if last:
             self._tell("stopped" if last.cause else "done", self._round, self._own(last.cause))
             if last.survivors:
@@ -103,9 +103,9 @@ class ElasticRounds(Rounds):
     def _get_ready(self) -> None:
         node, view = self.node, self._view
         self._answered = view["round"]
-        if self._succeeded and (cause := Cause.from_json(view["ending"])):
-            node.console.error(describe_cause(cause))  # nothing here has told of it
-        self._succeeded = False
+        if self._cause_untold and (cause := Cause.from_json(view["ending"])):
+            node.console.error(describe_cause(cause))  # no rank here has failed with it
+        self._cause_untold = False
         if view["restarts"] > self._restarts and self._round >= 0:
             self.pause_for_restart(view["restarts"], view["pause"])
         self._restarts = view["restarts"]
@@ -120,6 +120,7 @@ class ElasticRounds(Rounds):
         view, job = self._view, self.node.job
         self._round, self.interruption = view["round"], None
         if view["ending"]:  # it ended before we saw it begin
+            self._cause_untold = True
             self._tell("stopped", self._round)
             return None
         self._tell("running", self._round)

@@ -87,7 +87,7 @@ class Store:
         if wanted or any(map(is_own, resolve(meeting.host))):
             try:
                 self._server = TCPStore(
-                    "localhost", meeting.port, None, True, wait_for_workers=False
+                    "localhost", meeting.port, is_master=True, wait_for_workers=False
                 )
             except RuntimeError:
                 if wanted:  # otherwise another agent on this machine was quicker
@@ -129,7 +129,7 @@ class Store:
             self._name,
             meeting.least,
             meeting.most,
-            self._local_addr,
+            local_addr=self._local_addr,
             **conf,
         )
 

@@ -77,7 +77,7 @@ def _about_signal(rank: RankEnd, error: str, evidence: Evidence) -> Iterator[str
         )
     elif signum in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
         what = "aborted" if signum == signal.SIGABRT else "crashed"
-        stack = " The Python stack above shows the call into it." if "Fatal Python" in error else ""
+        stack = " The Python stack above shows the call into it." if 'File "' in error else ""
         yield f"Native code {what}.{stack} For native frames, enable core files (ulimit -c)."
     elif signum:
         yield (

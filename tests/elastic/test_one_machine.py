@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from harness import ROOT, assert_refused, free_port, need_torch
+from harness import ROOT, assert_refused, free_port, need_torch, world_info
+from machines import write_sysroot
 
 FAILS_ONCE = "dump(); sys.exit(RANK == 1 and ATTEMPT == 0)"
 PLUG_IN = """
@@ -87,3 +88,13 @@ def test_failed_health_check_ends_a_single_node_job(box):
     job = box.launch(1, "ready()", "--health_check=sleep 280", "--health_check_timeout=0.1")
     assert_refused(box, job, "did not end within 0.1 s", status=125)
     assert not box.leftovers()
+
+
+def test_deepspeeds_elastic_mode_passes_on_the_dlts_variables(box):
+    write_sysroot(box.path / "root")
+    box.write("root/dlts-runtime/env/pod.env", "export FC_TASK_INDEX=3\nexport OTHER=1\n")
+    flags = [f"--world_info={world_info({'a': [0]})}", "--enable_elastic_training"]
+    assert box.run(*flags, box.script("dump()"), env={"NODELAUNCH_SYSROOT": "root"}).status == 0
+    env = box.dumps()[0]["env"]
+    assert (env["FC_TASK_INDEX"], env["TORCHELASTIC_MAX_RESTARTS"]) == ("3", "100")
+    assert env["NCCL_ASYNC_ERROR_HANDLING"] == "1" and "OTHER" not in env
