@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -214,6 +215,10 @@ class Box:
         until(lambda: not self.leftovers(), "every process to end")
 
     def close(self):
+        for process in self.leftovers()[:20]:  # shown if the test has failed
+            with contextlib.suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                print(*re.findall(r"(?m)^(?:Name|State|P?Pid|ShdPnd|Sig[BIC]..):.*", status))
         while left := self.leftovers():
             for process in left:
                 with contextlib.suppress(psutil.NoSuchProcess):

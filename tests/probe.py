@@ -33,7 +33,11 @@ def await_all():
 
 
 def idle():
-    time.sleep(280)  # outlasts any wait in a test, yet ends by itself
+    """Outlasts any wait in a test, yet ends by itself. In short naps, because a signal that comes
+    just before a sleep begins does not interrupt it, and Python runs the handler only afterwards.
+    """
+    for _ in range(1400):
+        time.sleep(0.2)
     os._exit(99)
 
 
