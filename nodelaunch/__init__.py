@@ -5,11 +5,11 @@ The names in `__all__` are the whole public API. Every submodule is private.
 
 TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
 if TYPE_CHECKING:
-    from nodelaunch.api import Placement, infer
     from nodelaunch.beats import heartbeat
     from nodelaunch.errors import LaunchError
-    from nodelaunch.slurm.api import find, stop, stop_all, submit, submit_array, wait
-    from nodelaunch.slurm.jobs import Job
+    from nodelaunch.inference import Placement, infer
+    from nodelaunch.jobs.api import find, stop, stop_all, submit, submit_array, wait
+    from nodelaunch.jobs.states import Job
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,10 +30,9 @@ __all__ = [
 _HOMES = {
     "LaunchError": "errors",
     "heartbeat": "beats",
-    **dict.fromkeys(("Placement", "infer"), "api"),
-    **dict.fromkeys(
-        ("Job", "find", "stop", "stop_all", "submit", "submit_array", "wait"), "slurm.api"
-    ),
+    "Job": "jobs.states",
+    **dict.fromkeys(("Placement", "infer"), "inference"),
+    **dict.fromkeys(("find", "stop", "stop_all", "submit", "submit_array", "wait"), "jobs.api"),
 }
 
 if not TYPE_CHECKING:

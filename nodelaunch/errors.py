@@ -13,11 +13,3 @@ class LaunchError(Exception):
     def __init__(self, message: str, status: int = USAGE) -> None:
         super().__init__(message)
         self.status = status
-
-
-def quoted(value: object, limit: int = 60) -> str:
-    """Show user input in a message: in quotes, printable and short."""
-    text = str(value)
-    if len(text) > limit:
-        text = text[:limit] + "..."
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'

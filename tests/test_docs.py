@@ -9,7 +9,6 @@ import pytest
 
 import nodelaunch
 from nodelaunch.cli.main import COMMANDS
-from nodelaunch.cli.reference import flag_reference
 
 from harness import LAUNCHER, ROOT, world_info
 from machines import write_sysroot
@@ -22,7 +21,8 @@ COMMAND = r"(?m)^(?:[$+] )?(?:python -m )?nodelaunch (.*train\.py.*)"
 
 
 def test_flag_reference_is_in_step_with_the_parser():
-    assert (ROOT / "docs/flags.md").read_text() == flag_reference() + "\n"
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts/flags.py"], text=True)
+    assert (ROOT / "docs/flags.md").read_text() == printed
 
 
 @pytest.mark.parametrize("line", [line for block in BLOCKS for line in re.findall(COMMAND, block)])

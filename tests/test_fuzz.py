@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from nodelaunch.cli.parsing import HelpWanted, parse
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.typedfile import decode
 from nodelaunch.plan.envfile import apply_settings, parse_env_file
-from nodelaunch.plan.hosts import parse_filter, parse_host_list, parse_hostfile
+from nodelaunch.plan.filters import parse_filter
+from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
 from nodelaunch.plan.nodelist import expand_counts, expand_nodes
 from nodelaunch.plan.ranges import format_ranges, parse_ranges
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.plan.typedtext import decode
 from nodelaunch.plan.worldinfo import decode_world_info
 from nodelaunch.remote.frames import Decoder, frame_message, frame_output
 

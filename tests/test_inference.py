@@ -19,7 +19,7 @@ REPORTS = """
     import json, nodelaunch
     place = nodelaunch.infer()
     assert "torch" not in sys.modules
-    seen = {"host": os.uname().nodename, "env": dict(os.environ), **place._asdict()}
+    seen = {"host": os.uname().nodename, "env": dict(os.environ), **vars(place)}
     mark(f"dump{place.rank}", json.dumps(seen))
 """
 ALL_REDUCES = """
@@ -125,7 +125,7 @@ def test_infer_alone_and_from_rank_variables(box):
     (alone,) = places(box, [], [sys.executable])[1].values()
     assert (alone["rank"], alone["world_size"]) == (0, 1)
     assert alone["init_method"].startswith("tcp://127.0.0.1:")
-    code = "import json, nodelaunch; print(json.dumps(nodelaunch.infer(gpus_per_rank=2)))"
+    code = "import json, nodelaunch; print(json.dumps([*vars(nodelaunch.infer(2)).values()]))"
     env = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "SLURM_STEP_ID": "0"}
     job = box.spawn([sys.executable, "-c", code], env=env)
     assert job.wait() == 0

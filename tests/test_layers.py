@@ -5,15 +5,15 @@ import ast
 from harness import ROOT
 
 LAYERS = [
-    {"errors", "beats", "__init__"},
+    {"errors", "wording", "beats"},
     {"plan"},
     {"host"},
     {"report"},
     {"node"},
     {"elastic"},
-    {"remote"},
-    {"slurm"},
-    {"cli", "api"},
+    {"remote", "slurm"},
+    {"jobs"},
+    {"cli", "inference"},
     {"__main__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -33,7 +33,8 @@ def test_imports_point_down():
         layer = path.relative_to(package).parts[0].removesuffix(".py")
         for module in imports(path):
             if module.startswith("nodelaunch."):
-                assert HEIGHT[module.split(".")[1]] <= HEIGHT[layer], f"{path} imports {module}"
+                other = module.split(".")[1]
+                assert other == layer or HEIGHT[other] < HEIGHT[layer], f"{path} imports {module}"
 
 
 def test_plans_do_no_io():

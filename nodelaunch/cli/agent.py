@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.elastic.choice import make_job, rounds_for
+from nodelaunch.elastic.choice import rounds_for
 from nodelaunch.node.agent import run_agent
-from nodelaunch.node.job import Job
+from nodelaunch.node.job import NodeJob
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.text import describe_idle_flags, describe_world
 
@@ -40,8 +40,10 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     return run_here(spec, environ)
 
 
-def run_here(spec: Spec, environ: Mapping[str, str], on_start: Callable[[], object] = bool) -> int:
-    job = make_job(spec, environ)
+def run_here(
+    spec: Spec, environ: Mapping[str, str], on_start: Callable[[], object] = lambda: None
+) -> int:
+    job = NodeJob(spec, environ)
     make_rounds = rounds_for(job)
     if spec.dry_run:
         return _dry_run(job)
@@ -50,7 +52,7 @@ def run_here(spec: Spec, environ: Mapping[str, str], on_start: Callable[[], obje
         return run_agent(job, make_rounds)
 
 
-def _dry_run(job: Job) -> int:
+def _dry_run(job: NodeJob) -> int:
     from nodelaunch.report.plans import show_ranks
 
     spec, plan = job.spec, job.plan()

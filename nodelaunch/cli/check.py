@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from nodelaunch.cli.run import parse_run
-from nodelaunch.errors import LaunchError, quoted
-from nodelaunch.plan.options import Group, seconds
+from nodelaunch.errors import LaunchError
+from nodelaunch.plan.options import Group
 from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.values import seconds
 from nodelaunch.remote.inputs import find_hosts
 from nodelaunch.remote.selftest import MARK
-from nodelaunch.report.plans import table
+from nodelaunch.wording import quoted, table
 
 HELP = """
 usage: nodelaunch check [FLAGS]

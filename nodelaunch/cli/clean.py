@@ -8,14 +8,15 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
 from nodelaunch.host.processes import Process, all_processes
+from nodelaunch.node.files import remove_folder
 from nodelaunch.node.kernel import send_signal, tag_of
-from nodelaunch.node.state import LiveJob, find_jobs, remove_folder
+from nodelaunch.node.live import LiveJob, find_jobs
 from nodelaunch.node.tree import KILL_WAIT
 from nodelaunch.plan.options import Group, Options
-from nodelaunch.plan.ranges import counted
 from nodelaunch.report.text import describe_survivors
+from nodelaunch.wording import counted, quoted
 
 HELP = """
 usage: nodelaunch clean [--dry_run]

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import HANG, LaunchError, quoted
-from nodelaunch.plan.options import Group, Options, seconds
-from nodelaunch.report.plans import table
-from nodelaunch.slurm.jobs import ENDED, Entry, Job, look, select, stop_jobs, watch
+from nodelaunch.errors import HANG, LaunchError
+from nodelaunch.jobs.entries import Entry, all_entries, named
+from nodelaunch.jobs.states import Job, await_jobs, look, stop_jobs
+from nodelaunch.plan.options import Group, Options
+from nodelaunch.plan.values import seconds
+from nodelaunch.wording import table
 
 HELP = """
 usage: nodelaunch status [JOB...]      show your jobs, and why one failed
@@ -44,24 +46,21 @@ class StopFlags(Flags):
 
 def status(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(Flags, argv, environ)
-    jobs = look(_named(flags, environ) if flags.words else select(environ), environ)
+    jobs = look(_named(flags, environ) if flags.words else all_entries(environ), environ)
     _show(jobs, flags, causes=bool(flags.words))
     return 0
 
 
 def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags, began = parse(WaitFlags, argv, environ), time.monotonic()
-    for jobs in watch(_named(flags, environ), environ):
-        ended = all(job.state in ENDED for job in jobs)
-        if ended or (flags.timeout is not None and time.monotonic() - began >= flags.timeout):
-            break
+    flags = parse(WaitFlags, argv, environ)
+    jobs, late = await_jobs(_named(flags, environ), environ, timeout=flags.timeout)
     _show(jobs, flags, causes=True)
-    return _status_of(jobs) if ended else HANG
+    return HANG if late else _status_of(jobs)
 
 
 def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(LogsFlags, argv, environ)
-    entries = _named(flags, environ) if flags.words else select(environ)
+    entries = _named(flags, environ) if flags.words else all_entries(environ)
     if not entries:
         raise LaunchError("you have no jobs; nodelaunch submit starts one")
     latest = [entry for entry in entries if entry.record == entries[-1].record]
@@ -78,7 +77,7 @@ def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 
 def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(StopFlags, argv, environ)
-    stopped = stop_jobs(select(environ) if flags.all else _named(flags, environ), environ)
+    stopped = stop_jobs(all_entries(environ) if flags.all else _named(flags, environ), environ)
     if flags.json:
         _show(stopped, flags, causes=False)
     else:
@@ -88,10 +87,7 @@ def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 
 def follow(entries: Sequence[Entry], environ: Mapping[str, str]) -> int:
     offsets: dict[str, int] = {}
-    for jobs in watch(entries, environ):
-        _copy_logs(jobs, offsets)
-        if all(job.state in ENDED for job in jobs):
-            break
+    jobs, _ = await_jobs(entries, environ, meanwhile=lambda jobs: _copy_logs(jobs, offsets))
     for job in jobs:
         if job.status:  # the log may end with a victim's words, or with srun's
             print(
@@ -120,17 +116,12 @@ def _named(flags: Flags, environ: Mapping[str, str]) -> list[Entry]:
         raise LaunchError(
             "name a job, by its id, its name or a regex; nodelaunch status lists them"
         )
-    found: list[Entry] = []
-    for word in flags.words:
-        if not (entries := select(environ, word)):
-            raise LaunchError(f"you have no job {quoted(word)}; nodelaunch status lists them")
-        found += entries
-    return list(dict.fromkeys(found))
+    return named(flags.words, environ)
 
 
 def _show(jobs: Sequence[Job], flags: Flags, causes: bool) -> None:
     if flags.json:
-        print(json.dumps({"jobs": [job._asdict() for job in jobs]}, indent=2))
+        print(json.dumps({"jobs": [asdict(job) for job in jobs]}, indent=2))
         return
     rows: list[Sequence[object]] = [("id", "name", "state", "status", "detail")]
     for job in jobs:

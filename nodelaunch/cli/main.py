@@ -42,7 +42,7 @@ def _run(argv: list[str]) -> int:
     from nodelaunch import __version__
     from nodelaunch.cli.parsing import HelpWanted
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-    from nodelaunch.host.machine import inherited_environment
+    from nodelaunch.host.environment import inherited_environment
 
     module, function = COMMANDS[argv.pop(0)] if argv and argv[0] in COMMANDS else ("agent", "main")
     command = __import__(f"nodelaunch.cli.{module}", fromlist=[function])
@@ -51,7 +51,7 @@ def _run(argv: list[str]) -> int:
             print(f"nodelaunch {__version__}")
             return 0
         if module == "agent" and argv[:1] == ["--completion"]:
-            from nodelaunch.cli.reference import completion
+            from nodelaunch.cli.completion import completion
 
             print(completion("".join(argv[1:])))
             return 0

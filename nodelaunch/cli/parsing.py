@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
 from nodelaunch.plan.options import Option, Options
+from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T", bound=Options)
 _OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
@@ -64,10 +65,8 @@ def _find(flag: str, spellings: Mapping[str, Option[Any]]) -> Option[Any]:
     if wanted in spellings:
         return spellings[wanted]
     # No abbreviations: one that works today would break when a flag is added.
-    import difflib
-
     close = sorted(known for known in spellings if known.startswith(wanted))[:4]
-    close = close or difflib.get_close_matches(wanted, list(spellings), n=1, cutoff=0.7)
+    close = close or closest(wanted, spellings)
     hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
     raise LaunchError(f"unknown flag {quoted(flag)}; {hint} The script's own flags go after it")
 

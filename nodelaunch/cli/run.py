@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import LaunchError, quoted
-from nodelaunch.host.machine import read_machine, with_interpreter_on_path
+from nodelaunch.errors import LaunchError
+from nodelaunch.host.environment import with_interpreter_on_path
+from nodelaunch.host.machine import read_machine
+from nodelaunch.plan.agents import agent_spec, needs_counting, plan_offline
 from nodelaunch.plan.devices import visible_devices
-from nodelaunch.plan.envfile import Setting, apply_settings, gather_settings
-from nodelaunch.plan.fleet import agent_spec, needs_counting, plan_offline
-from nodelaunch.plan.hosts import Host
+from nodelaunch.plan.envfile import apply_settings, gather_settings
 from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.remote.inputs import find_hosts, is_this_host, read_env_files
+from nodelaunch.remote.inputs import Launch, find_hosts, is_this_host, read_env_files
+from nodelaunch.wording import quoted
 
 T = TypeVar("T", bound=RunSpec)
 
@@ -43,25 +44,12 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for note in notes:
         print(f"nodelaunch: {note}", file=sys.stderr, flush=True)
 
-    def run(environ: Mapping[str, str], on_start: Callable[[], object]) -> int:
-        elsewhere = spec.force_multi or spec.launcher != "ssh" or spec.python or spec.venv_script
-        if spec.no_ssh or not (elsewhere or hosts[1:] or not is_this_host(hosts[0])):
-            return _run_one_node(spec, hosts, settings, environ, on_start)
-        if spec.dry_run and not (spec.binds or needs_counting(spec, hosts)):
-            from nodelaunch.report.plans import show_ranks
-
-            print("nodelaunch: planned without asking the hosts", file=sys.stderr)
-            print(show_ranks(plan_offline(spec, hosts, sys.executable), spec.json))
-            return 0
-        from nodelaunch.remote.run import run_fleet
-
-        return run_fleet(spec, hosts, settings, environ, on_start)
-
+    launch = Launch(spec, hosts, settings, environ)
     if spec.detach and not spec.dry_run:
-        from nodelaunch.remote.detach import detach
+        from nodelaunch.jobs.detach import detach
 
-        return detach(run, spec.name or os.path.basename(spec.words[0]), spec.job_dir, environ)
-    return run(environ, bool)
+        return detach(_start, launch)
+    return _start(launch)
 
 
 def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
@@ -74,15 +62,26 @@ def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) ->
     return spec.replace(enable_elastic_training=1) if spec.elastic_training else spec
 
 
-def _run_one_node(
-    spec: RunSpec,
-    hosts: Sequence[Host],
-    settings: Sequence[Setting],
-    environ: Mapping[str, str],
-    on_start: Callable[[], object],
-) -> int:
+def _start(launch: Launch) -> int:
+    spec, hosts = launch.spec, launch.hosts
+    elsewhere = spec.force_multi or spec.launcher != "ssh" or spec.python or spec.venv_script
+    if spec.no_ssh or (len(hosts) == 1 and is_this_host(hosts[0]) and not elsewhere):
+        return _run_one_node(launch)
+    if spec.dry_run and not (spec.binds or needs_counting(spec, hosts)):
+        from nodelaunch.report.plans import show_ranks
+
+        print("nodelaunch: planned without asking the hosts", file=sys.stderr)
+        print(show_ranks(plan_offline(spec, hosts, sys.executable), spec.json))
+        return 0
+    from nodelaunch.remote.run import run_fleet
+
+    return run_fleet(launch)
+
+
+def _run_one_node(launch: Launch) -> int:
     from nodelaunch.cli.agent import run_here
 
+    spec, hosts, settings, environ, on_start = launch
     if hosts[1:] and not {"node_rank", "master_addr"} <= spec.given.keys():
         raise LaunchError(
             "--no_ssh needs this host's --node_rank, and the first one's --master_addr"

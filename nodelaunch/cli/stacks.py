@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import LaunchError, quoted
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.errors import LaunchError
+from nodelaunch.node.live import LiveJob, find_jobs
 from nodelaunch.node.stacks import take_stacks
-from nodelaunch.node.state import LiveJob, find_jobs
 from nodelaunch.plan.options import Options
+from nodelaunch.remote.hatch import ask_driver, has_hatch
 from nodelaunch.report.hang import describe_stacks
+from nodelaunch.wording import quoted
 
 HELP = """
 usage: nodelaunch stacks [PID...]
@@ -36,22 +33,11 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
-            is_driver = os.path.exists(f"{job.folder}/ask")
-            print(
-                _ask_driver(job) if is_driver else describe_stacks(take_stacks(job.ranks, environ))
-            )
+            if has_hatch(job):
+                print(ask_driver(job))
+            else:
+                print(describe_stacks(take_stacks(job.ranks, environ)))
     return 0
-
-
-def _ask_driver(job: LiveJob) -> str:
-    answer, deadline = f"{job.folder}/stacks.json", time.monotonic() + 30
-    with contextlib.suppress(OSError):
-        os.unlink(answer)
-    with contextlib.suppress(OSError), open(f"{job.folder}/ask", "r+b", buffering=0) as fifo:
-        fifo.write(b"?")
-    while not (text := read_text(answer)) and job.is_running and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return str(json.loads(text)) if text else "its driver did not answer"
 
 
 def _names(job: LiveJob) -> set[str]:

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.jobs import follow
 from nodelaunch.cli.parsing import parse
+from nodelaunch.jobs.entries import entries_of
+from nodelaunch.jobs.submitting import script_for, submit_job
 from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.slurm.jobs import entries_of
-from nodelaunch.slurm.submitting import script_for, submit_job
 
 HELP = """
 usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]

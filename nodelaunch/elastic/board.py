@@ -62,7 +62,7 @@ class Board:
     drops: list[tuple[str, float]] = field(default_factory=list)
     closed: bool = False  # `ending` is then the job's cause
     verdict: str = ""
-    touches: int = 0
+    touches: int = 0  # grows only to have the value written again
 
     def encode(self) -> bytes:
         return json.dumps({"version": VERSION, **asdict(self)}, separators=(",", ":")).encode()

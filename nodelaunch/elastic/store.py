@@ -1,4 +1,4 @@
-"""The connection to torch's rendezvous backend. Only the helper process imports this."""
+"""The connection to torch's rendezvous backend. Only the delegate's process imports this."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous import (
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.network import is_own, resolve
 from nodelaunch.plan.meeting import BUILT_IN, Meeting
-from nodelaunch.report.text import endpoint
+from nodelaunch.wording import endpoint
 
 _CALL_TIMEOUT = 3  # seconds; after it we connect anew, which TCP's own retries would put off
 
@@ -114,7 +114,7 @@ class Store:
         if hasattr(handler, "_state_holder"):  # built, like c10d, on a RendezvousBackend
             self._backend, self._counters = handler._state_holder._backend, handler._store
         else:
-            self._handler = handler
+            self._handler = handler  # kept, as its store may go with it
             self._use(handler.next_rendezvous().store)
 
     def _parameters(self, **defaults: object) -> RendezvousParameters:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from nodelaunch.host.programs import which
+from nodelaunch.host.asking import ask
 
 
 def has_uneven_gpus(environ: Mapping[str, str]) -> bool:
-    """No variable tells a node how many GPUs the others have. Without scontrol, assume as many."""
-    if not (scontrol := which("scontrol", environ)):
-        return False
-    import subprocess
+    """Whether this is one srun task of several, a node each, on nodes whose GPUs differ in number.
 
-    command = [scontrol, "--details", "show", "job", environ["SLURM_JOB_ID"]]
-    try:
-        shown = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired):
+    No variable tells a node how many the others have. Without scontrol, assume as many.
+    """
+    count = environ.get("SLURM_STEP_NUM_NODES", "1")
+    is_step = {"SLURM_JOB_ID", "SLURM_GPUS_ON_NODE"} <= environ.keys() and count != "1"
+    was_even = "SLURM_GPUS_PER_NODE" in environ or "SLURM_GPUS_PER_TASK" in environ
+    if not is_step or was_even or environ.get("SLURM_STEP_NUM_TASKS") != count:
         return False
-    nodes = re.findall(r"(?m)^\s*Nodes=.* GRES=(\S*)", shown.stdout)
+    shown = ask(["scontrol", "--details", "show", "job", environ["SLURM_JOB_ID"]], environ)
+    nodes = re.findall(r"(?m)^\s*Nodes=.* GRES=(\S*)", shown.out)
     return len({sum(map(int, re.findall(r"gpu[^,(]*:(\d+)\(", gres))) for gres in nodes}) > 1

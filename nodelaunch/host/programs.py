@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError, quoted
+from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import interpreter
 from nodelaunch.plan.spec import Spec
+from nodelaunch.wording import quoted
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:

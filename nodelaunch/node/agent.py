@@ -6,37 +6,32 @@ from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.node.audience import Audience, at_the_console
-from nodelaunch.node.front import run_guarded
 from nodelaunch.node.gpumemory import await_gpu_memory
-from nodelaunch.node.job import Job
-from nodelaunch.node.journal import leave_result
+from nodelaunch.node.job import NodeJob
 from nodelaunch.node.node import Node
-from nodelaunch.node.orders import signals_to_handle
+from nodelaunch.node.output.terminal import modes_restored
 from nodelaunch.node.preload import Preload
+from nodelaunch.node.results import leave_result
 from nodelaunch.node.rounds import Rounds
+from nodelaunch.node.runtime import Runtime, run_with_runtime
 from nodelaunch.node.supervisor import Supervisor
-from nodelaunch.node.terminal import modes_restored
 from nodelaunch.report.outcome import Cause, Outcome
 
 
 def run_agent(
-    job: Job,
+    job: NodeJob,
     make_rounds: Callable[[Node], Rounds],
     make_audience: Callable[[Node, Rounds], Audience] = at_the_console,
 ) -> int:
     """Run a job that has been prepared, and return its status."""
-    signals = signals_to_handle(job.spec.signals_to_handle)
 
-    def supervise(line: int) -> int:
-        with job.undo:  # here as in the front, since either may be killed
-            node = Node(job, line, signals)
-            rounds = make_rounds(node)
-            status = _run_job(node, rounds, make_audience(node, rounds))
-        node.console.finish(status == 0, node.orders)
-        return status
+    def supervise(runtime: Runtime) -> int:
+        node = Node(job, runtime)
+        rounds = make_rounds(node)
+        return _run_job(node, rounds, make_audience(node, rounds))
 
     with modes_restored():
-        return run_guarded(supervise, signals)
+        return run_with_runtime(supervise, job.spec, job.machine.environ, job.undo)
 
 
 def _run_job(node: Node, rounds: Rounds, audience: Audience) -> int:

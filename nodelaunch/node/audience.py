@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nodelaunch.node.node import Node
+from nodelaunch.node.output.sshwatch import probe_when_stdin_ends, writes_to_ssh
 from nodelaunch.node.rounds import Rounds
-from nodelaunch.node.sshwatch import probe_when_stdin_ends, writes_to_ssh
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.report import text
 from nodelaunch.report.outcome import Cause, Outcome
 
 
 class Audience:
+    shows_settings = True  # NCCL's, at the start
+
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._shown = node.machine.environ  # the variables whose NCCL settings may be logged
 
     def starting(self, plan: Plan, is_first: bool) -> None:
         node = self._node
-        lines = text.describe_start(node.spec, plan, self._shown)
+        lines = text.describe_start(
+            node.spec, plan, node.machine.environ if self.shows_settings else {}
+        )
         for line in lines if is_first else lines[:1]:
             node.console.info(line)
         for warning in (*node.job.warnings, *plan.warnings) if is_first else ():

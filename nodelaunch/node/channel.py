@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import select
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,25 @@ Message = dict[str, Any]
 
 def encode(message: object) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+class Inbox:
+    """Messages for a process that has no loop, and may block."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self.unread = fd, b""
+
+    def receive(self, patience: float | None) -> Message | None:
+        """None after a silence of `patience` seconds. Raises EOFError if the sender has gone."""
+        while b"\n" not in self.unread:
+            if not select.select([self.fd], [], [], patience)[0]:
+                return None
+            if not (data := os.read(self.fd, 1 << 16)):
+                raise EOFError
+            self.unread += data
+        line, _, self.unread = self.unread.partition(b"\n")
+        message: Message = json.loads(line)
+        return message
 
 
 class LineReader:

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.host.processes import child_pids
-from nodelaunch.node.console import Console
 from nodelaunch.node.kernel import become_subreaper
 from nodelaunch.node.loop import Loop
+from nodelaunch.node.output.console import Console
 from nodelaunch.node.tree import Tree
 from nodelaunch.report.outcome import signal_name
 from nodelaunch.report.text import describe_survivors

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Collection, Mapping
 
-from nodelaunch.host.programs import which
+from nodelaunch.host.asking import ask
+from nodelaunch.host.sysfs import list_folder
 from nodelaunch.node.node import Node
 
 
@@ -31,12 +31,6 @@ def _poll(pids: Collection[int], environ: Mapping[str, str], patience: float) ->
 
 
 def _holders(environ: Mapping[str, str]) -> set[int]:
-    import subprocess
-
-    names = (
-        os.listdir("/sys/class/kfd/kfd/proc") if os.path.isdir("/sys/class/kfd/kfd/proc") else []
-    )
-    if program := which("nvidia-smi", environ):
-        query = [program, "--query-compute-apps=pid", "--format=csv,noheader"]
-        names += subprocess.run(query, capture_output=True, text=True).stdout.split()
+    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    names = [*list_folder("/sys/class/kfd/kfd/proc"), *ask(query, environ, None).out.split()]
     return {int(name) for name in names if name.isdigit()}

@@ -25,6 +25,6 @@ def check_health(node: Node) -> str | None:
         if codes == [0] or node.orders.stop:
             return None
         output.seek(max(output.seek(0, os.SEEK_END) - 1000, 0))
-        said = last_words(output.read()).text.rpartition("\n")[2]
+        said = last_words(output.read()).last_line
     how = describe_exit(codes[0]) if ended else f"did not end within {timeout:g} s"
     return f"the health check on {node.machine.host} {how}" + (f": {said}" if said else "")

@@ -7,36 +7,48 @@ import functools
 import os
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.allocation import has_uneven_gpus
+from nodelaunch.host.environment import dlts_variables
+from nodelaunch.host.machine import read_machine
 from nodelaunch.host.programs import check_command
-from nodelaunch.node.logfile import make_log_folder
+from nodelaunch.node.files import remove_folder
+from nodelaunch.node.live import make_job_folder, state_root
+from nodelaunch.node.output.logfile import make_log_folder
 from nodelaunch.node.pidfile import save_pid
 from nodelaunch.node.ports import PortClaim
-from nodelaunch.node.state import make_job_folder, remove_folder, state_root
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.world import DEFAULT_PORT, World, find_world
+from nodelaunch.plan.task import DEFAULT_PORT
+from nodelaunch.plan.world import World, find_world
 
 _FEWEST_FILES = 24
 
 
-class Job:
+class NodeJob:
     """This node's part of a job. Until it is `prepared`, it leaves no trace."""
 
-    def __init__(self, spec: Spec, machine: Machine) -> None:
+    def __init__(self, spec: Spec, environ: Mapping[str, str], led: bool = False) -> None:
+        """`led` says that a driver ties this agent to the job's others."""
+        machine = _read_machine_for(spec, environ)
         self.spec, self.machine = spec, machine
         self.world = find_world(spec, machine)
         self.front = os.getpid()
         self.id = os.urandom(4).hex()
         shared_id = machine.environ.get("ELASTIC_RUN_ID") if spec.enable_elastic_training else None
-        alone = self.world.size == len(self.world.local_ranks) and not self.world.meets
+        has_others = self.world.size > len(self.world.local_ranks)
+        alone = not (has_others or self.world.meets)
         self.run_id = spec.rdzv_id or shared_id or (self.id if alone else "none")
         self.state_folder = f"{state_root(machine.environ)}/{machine.host}-{self.id}"
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
+        if spec.hang_timeout and has_others and not (led or self.world.meets):
+            self.warnings.append(
+                "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
+            )
         self._ports = PortClaim()
         self.undo = contextlib.ExitStack()
         self._stamped = 0
@@ -112,3 +124,12 @@ class Job:
         if world.first_rank == 0 and not (self.spec.dry_run or world.meets):
             self._ports.named(world.master_port)
         return world
+
+
+def _read_machine_for(spec: Spec, environ: Mapping[str, str]) -> Machine:
+    if spec.enable_elastic_training:
+        environ = {**environ, **dlts_variables(environ.get("NODELAUNCH_SYSROOT", ""))}
+    machine = read_machine(environ, spec.binds)
+    if spec.world_info or spec.is_torchrun or spec.nproc_per_node or spec.wants_rendezvous:
+        return machine  # the flags or a rendezvous say how many ranks the other nodes have
+    return machine._replace(uneven_gpus=has_uneven_gpus(environ))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import os
 import time
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.node.console import Console
-from nodelaunch.node.logfile import LogFile
-from nodelaunch.node.state import write_json
+from nodelaunch.node.files import write_json
+from nodelaunch.node.output.console import Console
+from nodelaunch.node.output.logfile import LogFile
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.report.outcome import Cause, Outcome, RankEnd
-from nodelaunch.report.records import VERSION, cause_fields, end_fields, plan_fields, result_fields
+from nodelaunch.report.runrecord import (
+    VERSION,
+    cause_fields,
+    end_fields,
+    plan_fields,
+    result_fields,
+)
 from nodelaunch.report.secrets import redact_fields
-
-RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
 
 
 class Journal:
@@ -54,18 +56,3 @@ class Journal:
                 write_json(path, redact_fields(fields, self._environ))
             except OSError as error:
                 self._console.cannot_write(path, error)
-
-
-def leave_result(environ: Mapping[str, str], cause: Cause | None, agreed: bool = False) -> None:
-    """For the batch script and `status`, in the folder of a submitted or detached job.
-
-    The names sort by how well they explain the job's end: what its nodes have agreed on, then
-    failures in order of time, then errors about a lost peer, signals, and success.
-    """
-    if folder := environ.get(RESULT_FOLDER):
-        worth = 4 if not cause else 3 if cause.kind == "signal" else 2 if cause.secondhand else 1
-        when, status = (cause.time, cause.status) if cause else (time.time(), 0)
-        name = f"result-{0 if agreed else worth}-{when:.3f}-{status}-{os.uname().nodename}.json"
-        fields = {"version": VERSION, "cause": cause_fields(cause)}
-        with contextlib.suppress(OSError):
-            write_json(f"{folder}/{name}", redact_fields(fields, environ))

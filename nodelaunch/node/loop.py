@@ -15,6 +15,10 @@ WRITABLE = select.EPOLLOUT
 HANG_UP = 0  # epoll always reports it, so a descriptor can be watched for nothing else
 
 
+def never() -> bool:
+    return False
+
+
 class Timer:
     def __init__(self, when: float, action: Callable[[], object]) -> None:
         self.when = when

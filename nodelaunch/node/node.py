@@ -4,36 +4,25 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nodelaunch.host.processes import read_process
-from nodelaunch.node.console import Console
-from nodelaunch.node.job import Job
+from nodelaunch.node.job import NodeJob
 from nodelaunch.node.journal import Journal
 from nodelaunch.node.kernel import send_signal, tag_descendants
-from nodelaunch.node.loop import Loop
-from nodelaunch.node.orders import Orders
+from nodelaunch.node.live import LiveJob
 from nodelaunch.node.rank import Rank
-from nodelaunch.node.spawn import fork, raise_file_limit
-from nodelaunch.node.state import LiveJob
-from nodelaunch.node.tree import Tree
+from nodelaunch.node.runtime import Runtime
+from nodelaunch.node.spawn import fork
 from nodelaunch.report.hang import Stack
 from nodelaunch.report.outcome import Cause
 
 
 class Node:
-    def __init__(self, job: Job, line: int, signals: Collection[int]) -> None:
-        raise_file_limit()
+    def __init__(self, job: NodeJob, runtime: Runtime) -> None:
         self.job, self.spec, self.machine = job, job.spec, job.machine
-        self.loop = Loop()
-        self.tree = Tree(self.loop)
-        self.orders = Orders(self.loop, self.tree, line, signals, self.spec.signals_to_handle)
-        self.console = Console(self.loop, self.spec.verbosity, self.machine.environ)
-        for outlet in self.console.outlets:
-            outlet.on_gone = self.orders.reader_gone
+        self.loop, self.tree, self.orders, self.console, launchers = runtime
         self.journal = Journal(job.log_folder, self.console, self.machine.environ)
-        launchers = tuple(filter(None, map(read_process, (job.front, os.getpid()))))
         script = self.spec.words[0]
         self._described = LiveJob(job.id, job.state_folder, script, tag_descendants(), launchers)
         self.ranks: Sequence[Rank] = ()  # those of the current attempt
@@ -46,6 +35,10 @@ class Node:
         """Tell `nodelaunch stacks` and `clean` what runs."""
         if self._described.folder:
             self._described._replace(ranks=tuple(rank.live for rank in self.ranks)).save()
+
+    def progress_at(self) -> float:
+        """When a rank of this attempt last showed any; 0 if none has."""
+        return max((rank.progress_at() for rank in self.ranks), default=0)
 
     def take_stacks(self, then: Callable[[list[Stack]], object]) -> None:
         def take() -> object:

@@ -16,10 +16,10 @@ from nodelaunch.host.processes import child_pids
 from nodelaunch.host.programs import which
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
+from nodelaunch.node.output.stream import Stream
 from nodelaunch.node.ports import is_taken
 from nodelaunch.node.spawn import Stdio, spawn
 from nodelaunch.node.starting import with_hook
-from nodelaunch.node.stream import Stream
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.output import Route
 from nodelaunch.plan.ranks import RankPlan, interpreter

@@ -11,8 +11,8 @@ from typing import Any
 
 from nodelaunch.host.processes import Process, catches
 from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.state import LiveRank
-from nodelaunch.node.stream import TAIL, Stream
+from nodelaunch.node.live import LiveRank
+from nodelaunch.node.output.stream import TAIL, Stream
 from nodelaunch.plan.ranks import RankPlan
 from nodelaunch.report.outcome import RankEnd
 

@@ -6,8 +6,8 @@ import time
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.node.health import check_health
-from nodelaunch.node.journal import RESULT_FOLDER
 from nodelaunch.node.node import Node
+from nodelaunch.node.results import RESULT_FOLDER
 from nodelaunch.plan import restarts
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.restarts import Failure

@@ -6,15 +6,15 @@ import contextlib
 import json
 import os
 import re
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
+from nodelaunch.host.asking import ask
 from nodelaunch.host.processes import Process, catches, descendants, read_process
 from nodelaunch.host.programs import which
 from nodelaunch.host.sysfs import read_text
 from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.state import LiveRank
+from nodelaunch.node.live import LiveRank
 from nodelaunch.report.hang import Frame, Stack
 
 _HOOK_WAIT = 3.0
@@ -83,11 +83,11 @@ def _ask_py_spy(
 
     def spy(pid: int) -> tuple[tuple[Frame, ...], tuple[str, ...]]:
         command = [program, "dump", "--json", "--native", "--full-filenames", "--pid", str(pid)]
+        dump = ask(command, environ, timeout=deadline - time.monotonic()).out
         try:
-            done = subprocess.run(command, capture_output=True, timeout=deadline - time.monotonic())
-            main = next(t for t in json.loads(done.stdout) if t["os_thread_id"] == pid)
+            main = next(t for t in json.loads(dump) if t["os_thread_id"] == pid)
             frames = [Frame(f["name"], f["filename"], f["line"]) for f in main["frames"]]
-        except (OSError, subprocess.TimeoutExpired, ValueError, KeyError, StopIteration):
+        except (ValueError, KeyError, StopIteration):
             return (), ()
         python = tuple(frame for frame in frames if frame.file.endswith(".py"))
         native = frames[: frames.index(python[0])] if python else frames

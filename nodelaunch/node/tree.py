@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from nodelaunch.host.processes import Process, child_pids, descendants, read_process
 from nodelaunch.node.kernel import become_subreaper, send_signal
-from nodelaunch.node.loop import Loop
+from nodelaunch.node.loop import Loop, never
 
 OnExit = Callable[[int, resource.struct_rusage], object]  # the code is -N for signal N
 
@@ -61,7 +61,7 @@ class Tree:
         for process in self.members():
             send_signal(process, signum)
 
-    def await_change(self, timeout: float, unless: Callable[[], object] = bool) -> None:
+    def await_change(self, timeout: float, unless: Callable[[], object] = never) -> None:
         seen = self.reaped
         self._loop.run_until(lambda: self.reaped != seen or unless(), timeout)
 

@@ -48,7 +48,7 @@ class Watchdog:
         since = max(self._excused_at, self._node.orders.suspended_at)
         since = max([since, *(rank.excused_at() for rank in self._ranks)])
         beats = {r.plan.rank: beat for r in self._ranks if not r.end and (beat := r.last_beat())}
-        progress = max((rank.progress_at() for rank in self._ranks), default=0)
+        progress = self._node.progress_at()
         if self._node.progress_elsewhere > self._began:
             progress = max(progress, self._node.progress_elsewhere)
 
@@ -65,3 +65,16 @@ class Watchdog:
         )
         self._timer = self._node.loop.after(due - now, self._check)
         return None
+
+
+class ProgressNews:
+    """For the watchdogs of other nodes, whose own ranks may be silent."""
+
+    def __init__(self, node: Node) -> None:
+        self._node, self._told = node, 0.0
+
+    def take(self) -> bool:
+        """Whether our ranks have shown progress since the last call."""
+        before = self._told
+        self._told = self._node.progress_at() if self._node.spec.watches_for_hangs else 0
+        return self._told > before

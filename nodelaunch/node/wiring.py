@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nodelaunch.node.logfile import LogFile
 from nodelaunch.node.node import Node
+from nodelaunch.node.output.logfile import LogFile
+from nodelaunch.node.output.stream import Stream
+from nodelaunch.node.output.terminal import open_pty
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.spawn import Stdio
-from nodelaunch.node.stream import Stream
-from nodelaunch.node.terminal import open_pty
 from nodelaunch.plan.ranks import RankPlan
 
 
@@ -53,10 +53,7 @@ class Wiring:
             stream.close()
         for log in self._logs.values():
             log.close()
-        if dropped := sum(stream.dropped for stream in self.streams):
-            self._node.console.warning(
-                f"{dropped:,} bytes of output were dropped: its reader had stalled"
-            )
+        self._node.console.dropped(sum(stream.dropped for stream in self.streams))
 
     def _open_log(self, path: str | None) -> None:
         if path and path not in self._logs:

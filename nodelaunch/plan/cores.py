@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Cpu
-from nodelaunch.plan.ranges import counted, format_ranges
+from nodelaunch.plan.ranges import format_ranges
+from nodelaunch.wording import counted
 
 T = TypeVar("T")
 K = TypeVar("K")

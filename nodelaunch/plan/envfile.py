@@ -13,12 +13,15 @@ from nodelaunch.plan.runspec import RunSpec
 PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW")
 _LONGEST = 128 << 10  # Linux's limit for one variable
 _REFERENCE = r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))"
-# A dump of a whole environment holds these too. They describe one rank, node or session.
-_NEVER_FROM_A_FILE = (
-    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
-    r"|(SLURM|SLURMD|SSH|TORCHELASTIC|OMPI_COMM_WORLD|PMIX|XDG_SESSION)_\w+|NODELAUNCH_RANK_STATE"
-    r"|_|PWD|OLDPWD|HOME|HOSTNAME|SHLVL|USER|LOGNAME|TERM|DISPLAY"
+# What a launcher or a scheduler tells one rank about itself. It must not reach another job.
+OF_A_RANK = (
+    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    r"|(SLURM|SLURMD|SRUN|PMI|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING)"
 )
+# A dump of a whole environment holds those, and these of one login.
+_OF_A_LOGIN = r"(SSH|XDG_SESSION)_\w+|_|PWD|OLDPWD|HOME|HOSTNAME|SHLVL|USER|LOGNAME|TERM|DISPLAY"
 
 
 class Setting(NamedTuple):
@@ -54,7 +57,7 @@ def parse_env_file(text: str, source: str) -> list[Setting]:
                 )
             pieces.append(number_and_line[1])
         settings.append(_setting(name, quote, "\n".join(pieces)))
-    return [s for s in settings if not re.fullmatch(_NEVER_FROM_A_FILE, s.name)]
+    return [s for s in settings if not re.fullmatch(f"{OF_A_RANK}|{_OF_A_LOGIN}", s.name)]
 
 
 def _setting(name: str, quote: str, text: str) -> Setting:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from nodelaunch.errors import LaunchError, quoted
-from nodelaunch.plan.options import boolean, integer, seconds
+from nodelaunch.errors import LaunchError
 from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.values import boolean, integer, seconds
 from nodelaunch.plan.world import World
+from nodelaunch.wording import quoted
 
 T = TypeVar("T")
 BUILT_IN = ("static", "c10d")  # the store lives in one of our agents

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 
-from nodelaunch.plan.worldinfo import MAX_NODES
+from nodelaunch.plan.limits import MAX_NODES
 
 _FORM = "expected names such as boxa,box[01-04,09]"
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
+from nodelaunch.plan.values import boolean
+from nodelaunch.wording import quoted
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -136,44 +138,16 @@ class Options:
         ]
         return [*flags, "--", *self.words]
 
-
-def boolean(text: str) -> bool:
-    if text.lower() in ("1", "true", "yes"):
-        return True
-    if text.lower() in ("0", "false", "no", ""):
-        return False
-    raise ValueError("expected 1 or 0")
-
-
-def integer(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        digits = text.strip().removeprefix("-")
-        if digits.isascii() and digits.isdigit() and len(digits) < 20 and low <= int(text) <= high:
-            return int(text)
-        raise ValueError(f"expected a whole number from {low:,} to {high:,}")
-
-    return parse
-
-
-def seconds(text: str) -> float:
-    try:
-        if 0 <= float(text) <= 1e9:
-            return float(text)
-    except ValueError:
-        pass
-    raise ValueError("expected a number of seconds, such as 30 or 0.5")
-
-
-def one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
-        return text
-
-    return parse
-
-
-def nonempty(text: str) -> str:
-    if not text:
-        raise ValueError("expected a value")
-    return text
+    @classmethod
+    def from_argv(cls: type[Self], argv: Sequence[str]) -> Self:
+        """The inverse of `argv()`, which may have been called by another version."""
+        end, declared = argv.index("--"), cls.declared()
+        given: dict[str, list[str]] = {}
+        for flag in argv[:end]:
+            name, equals, text = flag.removeprefix("--").partition("=")
+            if name not in declared:
+                raise LaunchError(
+                    f"its nodelaunch has no flag --{name}; install the same version everywhere"
+                )
+            given.setdefault(name, []).append(text if equals else "1")
+        return cls(given, argv[end + 1 :])

@@ -35,12 +35,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
 
 
-def counted(number: int, noun: str) -> str:
-    ending = "es" if noun.endswith("s") else "s"
-    return f"{number:,} {noun}{'' if number == 1 else ending}"
-
-
 def name_ranks(ranks: Iterable[int]) -> str:
-    """ "rank 2", or "ranks 0-1,3"."""
+    """For a message, as in: rank 2, or ranks 0-1,3."""
     numbers = set(ranks)
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {format_ranges(numbers)}"

@@ -17,9 +17,11 @@ from nodelaunch.plan.devices import (
 )
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.output import Route, route_output
-from nodelaunch.plan.ranges import counted, format_ranges, name_ranks
+from nodelaunch.plan.ranges import format_ranges, name_ranks
 from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.variables import shared_variables
 from nodelaunch.plan.world import World, ranks_for
+from nodelaunch.wording import counted
 
 
 class RankPlan(NamedTuple):
@@ -63,7 +65,7 @@ class Plan(NamedTuple):
 
 def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> Plan:
     warnings: list[str] = []
-    shared = _job_variables(spec, machine, world, attempt)
+    shared = shared_variables(spec, machine, world, attempt.run_id, attempt.restarts)
     devices = visible_devices(machine)
     if world.device_ids is not None:
         devices = resolve_devices(world.device_ids, machine)
@@ -120,46 +122,13 @@ def _doubts(spec: Spec, world: World) -> Iterator[str]:
             yield f"{spec.spelled(flag)} hides every rank, as there are only {size}"
     if (spec.stdin_rank or 0) >= world.size:
         yield f"{spec.spelled('stdin_rank')} names no rank, as there are only {world.size}"
-    if world.meets:
-        return
-    if world.nodes > 1 and world.master_addr == "127.0.0.1" and "master_addr" not in spec.given:
+    by_default = world.master_addr == spec.master_addr and "master_addr" not in spec.given
+    if world.nodes > 1 and by_default and not world.meets:
         yield "the master address is 127.0.0.1, which other hosts cannot reach; see --master_addr"
 
 
 def interpreter(machine: Machine) -> str:
     return machine.environ.get("PYTHON_EXEC") or machine.python
-
-
-def _job_variables(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> dict[str, str]:
-    values = {
-        "MASTER_ADDR": world.master_addr,
-        "MASTER_PORT": world.master_port,
-        "WORLD_SIZE": world.size,
-        # DeepSpeed's names
-        "LOCAL_SIZE": world.local_size,
-        "CROSS_RANK": world.node_rank,
-        "CROSS_SIZE": world.nodes,
-        # torchrun's names
-        "LOCAL_WORLD_SIZE": world.local_size,
-        "GROUP_RANK": world.node_rank,
-        "GROUP_WORLD_SIZE": world.nodes,
-        "ROLE_NAME": spec.role_name,
-        "ROLE_WORLD_SIZE": world.size,
-        "TORCHELASTIC_RUN_ID": attempt.run_id,
-        "TORCHELASTIC_RESTART_COUNT": attempt.restarts,
-        "TORCHELASTIC_MAX_RESTARTS": spec.restarts,
-        # Rank 0 hosts the store. An inherited True would make it wait for one for ever.
-        "TORCHELASTIC_USE_AGENT_STORE": False,
-    }
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
-    if spec.enable_elastic_training:
-        defaults["NCCL_ASYNC_ERROR_HANDLING"] = 1
-    if not spec.no_stack_hook:
-        defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
-    if world.local_size > 1:
-        defaults["OMP_NUM_THREADS"] = 1
-    values.update({name: value for name, value in defaults.items() if name not in machine.environ})
-    return {name: str(value) for name, value in values.items()}
 
 
 def _command(spec: Spec, machine: Machine, local_rank: int, as_told: str) -> tuple[str, ...]:

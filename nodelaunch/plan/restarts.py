@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from nodelaunch.plan.ranges import counted
 from nodelaunch.plan.spec import Spec
+from nodelaunch.wording import counted
 
 EARLY = 30.0  # a failure so soon after the start may well be a fault of the start itself
 _FREE_REPEATS = 2

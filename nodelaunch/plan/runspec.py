@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan import values
-from nodelaunch.plan.options import Group, integer, nonempty, one_of, seconds
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.plan.options import Group
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.plan.values import integer, nonempty, one_of, seconds
 
 _hosts = Group("Hosts")
 _transport = Group("Reaching them")

@@ -6,37 +6,14 @@ import re
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan import values
-from nodelaunch.plan.options import Group, integer, nonempty, one_of
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.plan.options import Group
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.plan.values import array_tasks, integer, line, nonempty, one_of, slurm_option
 
 _job = Group("The Slurm job")
 _preemption = Group("Preemption")
 _container = Group("Containers")
-_MOST_TASKS = 100_000
-
-
-def line(text: str) -> str:
-    if not text or not text.isprintable():
-        raise ValueError("expected one line of text")
-    return text
-
-
-def slurm_option(text: str) -> str:
-    if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", line(text)):
-        raise ValueError("expected a long option, such as --mail-type=END")
-    return text
-
-
-def array_tasks(text: str) -> tuple[int, ...]:
-    tasks: set[int] = set()
-    for part in re.sub("%[0-9]+$", "", text).split(","):
-        match = re.fullmatch("([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", part)
-        span = match and range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
-        if not span or len(tasks) + len(span) > _MOST_TASKS:
-            raise ValueError(f"expected up to {_MOST_TASKS:,} tasks, such as 0-9, 1,3 or 0-99:2%4")
-        tasks.update(span)
-    return tuple(sorted(tasks))
 
 
 class SubmitSpec(Spec):

@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
 from nodelaunch.plan.nodelist import expand_counts, expand_nodes
-from nodelaunch.plan.options import integer
+from nodelaunch.plan.values import integer
+from nodelaunch.wording import quoted
 
 T = TypeVar("T")
+DEFAULT_PORT = 29500
 _number = integer(0, 2**63)
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch, extern and interactive steps
 
@@ -156,4 +158,4 @@ def _operator(environ: Mapping[str, str]) -> Task | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return None
     index, count = (read_variable(environ, name, _number) for name in ("RANK", "WORLD_SIZE"))
-    return Task("the RANK and WORLD_SIZE variables", index, count, index, count, None, 29500)
+    return Task("the RANK and WORLD_SIZE variables", index, count, index, count, None, DEFAULT_PORT)

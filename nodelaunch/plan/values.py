@@ -4,13 +4,56 @@ from __future__ import annotations
 
 import re
 import signal
+from collections.abc import Callable
 
-from nodelaunch.plan.options import integer, nonempty
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.plan.ranges import parse_ranges
-from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES
 
 EVERY_RANK = -1
 LAST = -1
+_MOST_TASKS = 100_000
+
+
+def boolean(text: str) -> bool:
+    if text.lower() in ("1", "true", "yes"):
+        return True
+    if text.lower() in ("0", "false", "no", ""):
+        return False
+    raise ValueError("expected 1 or 0")
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        digits = text.strip().removeprefix("-")
+        if digits.isascii() and digits.isdigit() and len(digits) < 20 and low <= int(text) <= high:
+            return int(text)
+        raise ValueError(f"expected a whole number from {low:,} to {high:,}")
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1e9:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("expected a number of seconds, such as 30 or 0.5")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def nonempty(text: str) -> str:
+    if not text:
+        raise ValueError("expected a value")
+    return text
 
 
 def unless_none(text: str) -> str | None:
@@ -154,3 +197,26 @@ def variable(text: str) -> tuple[str, str | None]:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError("expected NAME or NAME=VALUE")
     return name, value if equals else None
+
+
+def line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("expected one line of text")
+    return text
+
+
+def slurm_option(text: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.+)?", line(text)):
+        raise ValueError("expected a long option, such as --mail-type=END")
+    return text
+
+
+def array_tasks(text: str) -> tuple[int, ...]:
+    tasks: set[int] = set()
+    for part in re.sub("%[0-9]+$", "", text).split(","):
+        match = re.fullmatch("([0-9]{1,7})(?:-([0-9]{1,7})(?::([1-9][0-9]{0,6}))?)?", part)
+        span = match and range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        if not span or len(tasks) + len(span) > _MOST_TASKS:
+            raise ValueError(f"expected up to {_MOST_TASKS:,} tasks, such as 0-9, 1,3 or 0-99:2%4")
+        tasks.update(span)
+    return tuple(sorted(tasks))

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.devices import visible_devices
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.options import integer
-from nodelaunch.plan.ranges import counted
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.task import Task, find_task, read_variable
-from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS, MAX_NODES, decode_world_info
-
-DEFAULT_PORT = 29500
+from nodelaunch.plan.task import DEFAULT_PORT, Task, find_task, read_variable
+from nodelaunch.plan.values import integer
+from nodelaunch.plan.worldinfo import decode_world_info
+from nodelaunch.wording import counted
 
 
 class World(NamedTuple):

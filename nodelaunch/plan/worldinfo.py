@@ -6,10 +6,9 @@ import binascii
 import functools
 import json
 
-from nodelaunch.errors import LaunchError, quoted
-
-MAX_NODES = 65_536
-MAX_LOCAL_RANKS = 4_096
+from nodelaunch.errors import LaunchError
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.wording import quoted
 
 WorldInfo = dict[str, list[int | str]]
 

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import select
 import signal
 import socket
 import sys
 from collections.abc import Sequence
 
 from nodelaunch import __version__
-from nodelaunch.elastic.choice import make_job, rounds_for
-from nodelaunch.errors import LAUNCH_FAILED, LaunchError, quoted
+from nodelaunch.elastic.choice import rounds_for
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host import network
-from nodelaunch.host.machine import inherited_environment, read_machine, with_interpreter_on_path
+from nodelaunch.host.environment import inherited_environment, with_interpreter_on_path
+from nodelaunch.host.machine import read_machine
 from nodelaunch.host.programs import check_command
 from nodelaunch.node.agent import run_agent
-from nodelaunch.node.channel import Message
+from nodelaunch.node.channel import Inbox, Message
+from nodelaunch.node.job import NodeJob
 from nodelaunch.node.ports import PortClaim
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import Setting, apply_settings
@@ -26,7 +26,8 @@ from nodelaunch.plan.spec import Spec
 from nodelaunch.remote.frames import PROTOCOL, frame_message
 from nodelaunch.remote.link import Link
 from nodelaunch.report.plans import plan_rows
-from nodelaunch.report.records import rank_fields
+from nodelaunch.report.runrecord import rank_fields
+from nodelaunch.wording import quoted
 
 
 class Visit:
@@ -34,9 +35,8 @@ class Visit:
 
     def __init__(self, token: str) -> None:
         self._token = token
-        self._fd = os.dup(0)  # the ranks must not read the driver's messages
+        self._inbox = Inbox(os.dup(0))  # the ranks must not read the driver's messages
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        self._unread = b""
         self._patience: float | None = None
         self._claim = PortClaim()
 
@@ -58,8 +58,8 @@ class Visit:
                 self.send("reach", addresses=_reachable(request))
 
         self._claim.release()
-        spec = Spec(request["flags"], setup["words"])
-        job = make_job(
+        spec = Spec.from_argv(request["argv"])
+        job = NodeJob(
             spec.replace(node_rank=request["tokens"].index(self._token)), environ, led=True
         )
         make_rounds = rounds_for(job)
@@ -71,7 +71,7 @@ class Visit:
             self.send("ready", ranks=job.world.local_size)
             while self._receive()["is"] != "go":
                 pass
-            link = (self._token, self._fd, self._unread, setup["lost_timeout"])
+            link = (self._token, self._inbox, setup["lost_timeout"])
             return run_agent(job, make_rounds, lambda node, rounds: Link(node, rounds, *link))
 
     def send(self, kind: str, **fields: object) -> None:
@@ -89,23 +89,18 @@ class Visit:
             apply_settings(environ, map(Setting._make, setup["env"]))
         )
         machine = read_machine(environ)
-        if "${local_rank}" not in setup["words"][0]:
-            check_command(Spec(setup["flags"]), setup["words"][0], machine)
+        spec = Spec.from_argv(setup["argv"])
+        if "${local_rank}" not in spec.words[0]:  # now, to be reported with other hosts' problems
+            check_command(spec, spec.words[0], machine)
         versions = f"nodelaunch {__version__} on Python {sys.version_info[0]}.{sys.version_info[1]}"
         self.send("hello", versions=versions, hostname=machine.host, gpus=visible_devices(machine))
         return environ
 
     def _receive(self) -> Message:
-        while True:
-            while b"\n" not in self._unread:
-                heard = select.select([self._fd], [], [], self._patience)[0]
-                if not (data := heard and os.read(self._fd, 1 << 16)):
-                    raise SystemExit(LAUNCH_FAILED)  # the driver has given up, or gone
-                self._unread += data
-            line, _, self._unread = self._unread.partition(b"\n")
-            message: Message = json.loads(line)
+        while message := self._inbox.receive(self._patience):
             if message.get("to", self._token) == self._token:
                 return message
+        raise EOFError  # so long a silence is as good as the driver's end
 
 
 def _own_addresses(name: str, environ: dict[str, str]) -> list[str]:
@@ -139,7 +134,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     visit = Visit(sys.argv[1])
     status = LAUNCH_FAILED
-    with contextlib.suppress(BrokenPipeError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         try:
             status = visit.run()
         except LaunchError as error:

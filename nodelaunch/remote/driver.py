@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.node.channel import Message
-from nodelaunch.node.console import Console
-from nodelaunch.node.loop import Loop
-from nodelaunch.node.orders import Orders
+from nodelaunch.node.runtime import Runtime
 from nodelaunch.plan.meeting import BUILT_IN
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.frames import Frame
+from nodelaunch.remote.hatch import Hatch
 from nodelaunch.remote.link import beat_interval
 from nodelaunch.remote.relay import Relay
 from nodelaunch.report.hang import Stack, describe_stacks
@@ -21,17 +19,15 @@ from nodelaunch.report.hosts import describe_hosts
 from nodelaunch.report.outcome import Cause
 from nodelaunch.report.text import describe_cause
 
-NAMED_AFTER = 10.0
+_NAMED_AFTER = 10.0
 _STACKS_WAIT = 25.0
 
 
 class Driver:
-    def __init__(
-        self, spec: RunSpec, fleet: Fleet, loop: Loop, console: Console, orders: Orders
-    ) -> None:
-        self._spec, self._fleet, self._loop = spec, fleet, loop
-        self._console, self._orders = console, orders
-        self._relay = Relay(spec, fleet, console)
+    def __init__(self, spec: RunSpec, fleet: Fleet, runtime: Runtime) -> None:
+        self._spec, self._fleet, self._loop = spec, fleet, runtime.loop
+        self._console, self._orders = runtime.console, runtime.orders
+        self._relay = Relay(spec, fleet, runtime.console)
         self._interval = beat_interval(spec.lost_timeout)
         # With restarts or a rendezvous, the agents decide among themselves what a failure means.
         self._decides = not spec.wants_rendezvous
@@ -43,10 +39,9 @@ class Driver:
         self._said: deque[str] = deque(maxlen=256)
         self._hang: Cause | None = None
         self._progressed = self._running = False
-        self.wants_stacks = False
         self._beat()
 
-    def run(self, on_stacks: Callable[[str], object]) -> Cause | None:
+    def run(self, hatch: Hatch) -> Cause | None:
         fleet, orders = self._fleet, self._orders
         fleet.on_frame, fleet.on_closed = self._on_frame, self._on_closed
         orders.on_stop.append(self._pass_on_stop)
@@ -57,14 +52,14 @@ class Driver:
             if peer.closed:
                 self._on_closed(peer)
         while fleet.open:
-            self._loop.run_until(lambda: not fleet.open or self._hang or self.wants_stacks)
+            self._loop.run_until(lambda: not fleet.open or self._hang or hatch.asked)
             if self._hang:
                 cause = self._hang._replace(error=self._gather_stacks())
                 fleet.send({"is": "hung", "cause": cause})
                 self._hang = None
-            elif self.wants_stacks:
-                self.wants_stacks = False
-                on_stacks(self._gather_stacks())
+            elif hatch.asked:
+                hatch.asked = False
+                hatch.answer(self._gather_stacks())
         self._running = False
         return self._final_cause()
 
@@ -216,7 +211,7 @@ class Driver:
         is_over = self._relay.stopping or self._result
         if silence > limit:
             self._fleet.give_up(peer, f"silent for {limit:g} s")
-        elif silence > min(NAMED_AFTER, limit / 2):
+        elif silence > min(_NAMED_AFTER, limit / 2):
             if is_over:
                 self._fleet.give_up(peer, f"silent; if it lives, it stops within {limit:g} s")
             elif peer not in self._named:

@@ -11,15 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from nodelaunch.host.processes import Process
 from nodelaunch.node.channel import LineReader, Message, encode
 from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.loop import Loop
-from nodelaunch.node.outlet import Outlet
+from nodelaunch.node.output.outlet import Outlet
+from nodelaunch.node.runtime import Runtime
 from nodelaunch.node.spawn import spawn
-from nodelaunch.node.tree import Tree
-from nodelaunch.plan.hosts import Host
-from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.hostfile import Host
 from nodelaunch.remote import transports
 from nodelaunch.remote.frames import Decoder, Frame
-from nodelaunch.remote.inputs import is_this_host
+from nodelaunch.remote.inputs import Launch, is_this_host
 from nodelaunch.report.outcome import describe_exit
 
 
@@ -37,23 +35,16 @@ class Peer:
 
 
 class Fleet:
-    def __init__(
-        self,
-        spec: RunSpec,
-        hosts: Sequence[Host],
-        environ: Mapping[str, str],
-        loop: Loop,
-        tree: Tree,
-        scratch: str,
-    ) -> None:
+    def __init__(self, launch: Launch, runtime: Runtime, scratch: str) -> None:
+        spec, hosts = launch.spec, launch.hosts
         by_name = spec.launcher == "slurm"  # srun numbers the hosts in its own order
         self.peers = [Peer(h, h.name if by_name else str(n)) for n, h in enumerate(hosts)]
         self.on_frame: Callable[[Peer, Frame], object] = lambda peer, frame: None
         self.on_closed: Callable[[Peer], object] = lambda peer: None
         self.open = len(self.peers)
         self.readers: list[LineReader] = []
-        self._spec, self._environ, self._loop, self._tree = spec, environ, loop, tree
-        self._scratch = scratch
+        self._spec, self._environ, self._scratch = spec, launch.environ, scratch
+        self._loop, self._tree = runtime.loop, runtime.tree
         self._by_token = {peer.token: peer for peer in self.peers}
         self._uncalled = deque(self.peers)
         self._calling: set[Peer] = set()

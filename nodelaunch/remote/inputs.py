@@ -1,30 +1,28 @@
-"""Reads the files that describe a run: the hostfile and the env files."""
+"""What `run` is to launch, with the hosts and variables that its files name."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
+from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.envfile import Setting, parse_env_file
-from nodelaunch.plan.hosts import Host, parse_host_list, parse_hostfile, select_hosts
+from nodelaunch.plan.filters import select_hosts
+from nodelaunch.plan.hostfile import Host, parse_host_list, parse_hostfile
 from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.typedtext import decode
+from nodelaunch.wording import quoted
 
 _DEFAULT_HOSTFILE = "/job/hostfile"
-_LARGEST = 16 << 20
 
 
-def read_typed_file(path: str, what: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
-    except OSError as error:
-        problem = f"cannot read the {what} {quoted(path, 300)} ({error.strerror})"
-        raise LaunchError(f"{problem}; check its path") from None
-    if len(data) > _LARGEST:
-        raise LaunchError(f"the {what} {quoted(path, 300)} is over 16 MiB; check its path")
-    return decode(data)
+class Launch(NamedTuple):
+    spec: RunSpec
+    hosts: Sequence[Host]
+    settings: Sequence[Setting]  # the variables that go to each host
+    environ: Mapping[str, str]
+    on_start: Callable[[], object] = lambda: None  # called once nothing can refuse the job any more
 
 
 def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.node.audience import Audience
-from nodelaunch.node.channel import LineReader
+from nodelaunch.node.channel import Inbox, LineReader
 from nodelaunch.node.node import Node
+from nodelaunch.node.output.screen import Screen
 from nodelaunch.node.rounds import Rounds
-from nodelaunch.node.screen import Screen
+from nodelaunch.node.watchdog import ProgressNews
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.remote.frames import frame_message, frame_output
 from nodelaunch.report.outcome import Cause, Outcome
@@ -26,13 +27,14 @@ def beat_interval(lost_timeout: float) -> float:
 
 
 class Link(Audience):
+    shows_settings = False  # under `run`, no variable's value is logged
+
     def __init__(
-        self, node: Node, rounds: Rounds, token: str, fd: int, unread: bytes, lost_timeout: float
+        self, node: Node, rounds: Rounds, token: str, inbox: Inbox, lost_timeout: float
     ) -> None:
         super().__init__(node)
         self._rounds, self._token, self._lost_timeout = rounds, token, lost_timeout
-        self._silence = self._progress_told = 0.0
-        self._attempt, self._shown = 0, {}
+        self._silence, self._attempt, self._progress = 0.0, 0, ProgressNews(node)
         rounds.has_peers |= node.job.world.nodes > 1
         console, self._outlet = node.console, node.console.out.outlet
         console.out, console.err = (
@@ -40,7 +42,7 @@ class Link(Audience):
         )
         console.divert = lambda level, text: self._send("say", level=level, text=text)
         self._outlet.on_gone = self._lose_driver
-        LineReader(node.loop, fd, self._on_line, self._lose_driver, unread=unread)
+        LineReader(node.loop, inbox.fd, self._on_line, self._lose_driver, unread=inbox.unread)
         self._beat()
 
     def starting(self, plan: Plan, is_first: bool) -> None:
@@ -76,12 +78,8 @@ class Link(Audience):
         self._silence += interval  # counted in beats, so that our own pause is not held against it
         if self._silence > self._lost_timeout:
             self._lose_driver()
-        latest = 0.0
-        if node.spec.watches_for_hangs:
-            latest = max((rank.progress_at() for rank in node.ranks), default=0)
-        if not self._outlet.backlog or latest > self._progress_told:
-            self._send("ping", progressed=latest > self._progress_told)
-        self._progress_told = latest
+        if (progressed := self._progress.take()) or not self._outlet.backlog:
+            self._send("ping", progressed=progressed)
 
     def _lose_driver(self) -> None:
         why = f"{self._node.job.world.host} has lost its driver"

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from nodelaunch import __version__
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.asking import ask
 from nodelaunch.node.channel import Message
-from nodelaunch.node.console import Console
-from nodelaunch.node.loop import Loop
+from nodelaunch.node.runtime import Runtime
+from nodelaunch.plan.agents import agent_spec
 from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.fleet import agent_spec
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.spec import Spec
 from nodelaunch.remote.fleet import Fleet, Peer
@@ -34,22 +34,20 @@ class Stopped(Exception):
 
 
 class Preflight:
-    def __init__(
-        self, spec: RunSpec, fleet: Fleet, loop: Loop, console: Console, stop: Callable[[], object]
-    ) -> None:
-        self._spec, self._fleet, self._loop, self._console = spec, fleet, loop, console
-        self._stop = stop
+    def __init__(self, spec: RunSpec, fleet: Fleet, runtime: Runtime) -> None:
+        self._spec, self._fleet, self._loop = spec, fleet, runtime.loop
+        self._console, self._orders = runtime.console, runtime.orders
         self._awaited: set[Peer] = set()
         self._kind = ""
 
-    def run(self, settings: Sequence[Setting]) -> Spec:
-        """Returns the agents' spec, once every host is ready to start with it."""
+    def run(self, settings: Sequence[Setting]) -> None:
+        """Returns once every host has its plan, and is ready to start."""
         spec, fleet, peers = self._spec, self._fleet, self._fleet.peers
         fleet.on_frame = lambda peer, _: self._strike_off(peer)
         fleet.on_closed = self._awaited.discard
         greeting = {"is": "setup", "protocol": PROTOCOL, "version": __version__, "env": settings}
         greeting |= {"workdir": spec.workdir or os.getcwd(), "lost_timeout": spec.lost_timeout}
-        fleet.connect({**greeting, "flags": spec.narrow(Spec).given, "words": spec.words})
+        fleet.connect({**greeting, "argv": spec.narrow(Spec).argv()})
         hellos = self._gather("hello", peers)
         if len({hello["versions"] for hello in hellos}) > 1:
             versions = {peer.name: peer.said["hello"]["versions"] for peer in peers}
@@ -60,10 +58,9 @@ class Preflight:
         if len(peers) > 1:
             address, port = self._choose_master()
             agent = agent.replace(master_addr=address, master_port=port)
-        flags = agent.replace(dry_run=1 if spec.dry_run else None).given
-        fleet.send({"is": "plan", "flags": flags, "tokens": [peer.token for peer in peers]})
+        argv = agent.replace(dry_run=1 if spec.dry_run else None).argv()
+        fleet.send({"is": "plan", "argv": argv, "tokens": [peer.token for peer in peers]})
         self._gather("ready", peers)
-        return agent
 
     def _choose_master(self) -> tuple[str, int]:
         spec, (master, *others) = self._spec, self._fleet.peers
@@ -93,14 +90,12 @@ class Preflight:
 
     def _behind_alias(self, name: str) -> str:
         """What ssh's configuration makes of a name, which only ssh may know."""
-        import subprocess
-
         if self._spec.launcher not in ("ssh", "pdsh"):
             return name
         own = self._spec.launcher_args or () if self._spec.launcher == "ssh" else ()
         command = ["ssh", *own, *ssh_options(self._spec), "-G", name]
-        config = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        found = [ln.split()[1] for ln in config.stdout.splitlines() if ln.startswith("hostname ")]
+        config = ask(command, os.environ).out
+        found = [ln.split()[1] for ln in config.splitlines() if ln.startswith("hostname ")]
         return found[0] if found and found[0] != name.lower() else name
 
     def _strike_off(self, peer: Peer) -> None:
@@ -112,14 +107,14 @@ class Preflight:
         self._kind, began = kind, time.monotonic()
         self._awaited.update(peer for peer in peers if not peer.closed)
         told = 0.0
-        while not self._loop.run_until(lambda: not self._awaited or self._stop(), 1):
+        while not self._loop.run_until(lambda: not self._awaited or self._orders.stop, 1):
             self._give_up_on_the_silent(began)
             if kind == "hello" and time.monotonic() - began > 2 * told:
                 told = time.monotonic() - began
                 slow = ", ".join(sorted(peer.name for peer in self._awaited)[:4])
                 done = len(peers) - len(self._awaited)
                 self._console.info(f"reached {done} of {len(peers)} hosts; waiting for {slow}")
-        if self._stop():
+        if self._orders.stop:
             raise Stopped
         if failed := [peer for peer in peers if kind not in peer.said]:
             statuses = {

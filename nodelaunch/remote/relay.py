@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from nodelaunch.node.console import Console
-from nodelaunch.node.outlet import BACKLOG
+from nodelaunch.node.output.console import Console
+from nodelaunch.node.output.outlet import BACKLOG
+from nodelaunch.node.output.screen import CYAN
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.remote.fleet import Fleet, Peer
 
@@ -31,7 +32,7 @@ class Relay:
             self._dropped += len(data)
             return
         prefix = os.fsencode(f"{peer.name}: ") if self._adds_prefix else b""
-        screen.write(self._writers[peer][fd - 1], data, screen.coloured(prefix, 36))
+        screen.write(self._writers[peer][fd - 1], data, screen.coloured(prefix, CYAN))
         if screen.outlet.full and not self._holding:
             self._hold(True)
             screen.outlet.waiting.append(lambda: self._hold(False))
@@ -44,10 +45,7 @@ class Relay:
         return self._paused
 
     def finish(self) -> None:
-        if self._dropped:
-            self._console.warning(
-                f"{self._dropped:,} bytes of output were dropped: its reader had stalled"
-            )
+        self._console.dropped(self._dropped)
 
     def _hold(self, on: bool) -> None:
         self._holding = on

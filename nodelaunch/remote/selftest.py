@@ -13,7 +13,7 @@ from datetime import timedelta
 from nodelaunch import __version__
 from nodelaunch.host import network
 from nodelaunch.host.memory import read_memory
-from nodelaunch.report.explain import amount
+from nodelaunch.wording import amount
 
 MARK = "@check@"
 _BYTES = 16 << 20

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.node.spawn import own_python
-from nodelaunch.plan.hosts import Host
+from nodelaunch.plan.hostfile import Host
 from nodelaunch.plan.runspec import RunSpec
 
 PROGRAMS = {"ssh": "ssh", "pdsh": "pdsh", "slurm": "srun", "openmpi": "mpirun"}

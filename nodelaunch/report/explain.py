@@ -12,6 +12,7 @@ from nodelaunch.host.network import is_loopback
 from nodelaunch.plan.ranges import name_ranks
 from nodelaunch.plan.world import World
 from nodelaunch.report.outcome import Cause, RankEnd, signal_name
+from nodelaunch.wording import amount
 
 _PATTERNS = (
     (
@@ -41,14 +42,6 @@ class Evidence(NamedTuple):
     world: World
     before: Memory  # when the ranks started
     after: Memory  # at the first failure
-
-
-def amount(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} GiB"
 
 
 def explain(cause: Cause, ranks: Sequence[RankEnd], evidence: Evidence) -> Cause:

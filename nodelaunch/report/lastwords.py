@@ -29,6 +29,10 @@ class LastWords(NamedTuple):
     is_final: bool  # the rank said next to nothing after it
     lost_peer: bool
 
+    @property
+    def last_line(self) -> str:
+        return self.text.rpartition("\n")[2]
+
 
 @functools.lru_cache(maxsize=256)
 def last_words(output: bytes) -> LastWords:

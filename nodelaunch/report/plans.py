@@ -8,13 +8,8 @@ from collections.abc import Iterable, Sequence
 
 from nodelaunch.plan.ranges import format_ranges
 from nodelaunch.plan.ranks import RankPlan
-from nodelaunch.report.records import rank_fields
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+from nodelaunch.report.runrecord import rank_fields
+from nodelaunch.wording import table
 
 
 def plan_rows(ranks: Iterable[RankPlan]) -> list[Sequence[object]]:

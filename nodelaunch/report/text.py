@@ -15,10 +15,7 @@ from nodelaunch.report.blame import failed_by_itself, lost_peer
 from nodelaunch.report.lastwords import last_words
 from nodelaunch.report.outcome import Cause, Outcome, RankEnd, describe_exit
 from nodelaunch.report.secrets import is_secret
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+from nodelaunch.wording import endpoint
 
 
 def describe_world(plan: Plan) -> str:
@@ -103,11 +100,11 @@ def _fate(rank: RankEnd) -> str:
     if rank.code and lost_peer(rank):
         return "followed with errors about a lost peer"
     if failed_by_itself(rank):
-        said = last_words(rank.stderr).text.rpartition("\n")[2][:200]
+        said = last_words(rank.stderr).last_line[:200]
         return f"also failed ({said or describe_exit(rank.code)})"
     if rank.sent and rank.code > 0 and rank.code - 128 not in rank.sent:
         words = last_words(rank.stderr)  # such as a checkpoint that could not be saved
-        said = f" ({words.text.rpartition(chr(10))[2][:200]})" if words.is_final else ""
+        said = f" ({words.last_line[:200]})" if words.is_final else ""
         return f"{describe_exit(rank.code)} when told to stop{said}"
     return "stopped when told to" if rank.sent else "had finished"
 

@@ -1,1 +1,1 @@
-"""Submitting jobs to Slurm, and watching them."""
+"""What is particular to Slurm: the batch script, and its commands."""

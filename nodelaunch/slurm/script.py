@@ -7,8 +7,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nodelaunch.node.journal import RESULT_FOLDER
 from nodelaunch.node.orders import WARNING_VARIABLE
+from nodelaunch.node.results import RESULT_FOLDER
 from nodelaunch.plan.roles import Role
 from nodelaunch.plan.submitspec import SubmitSpec
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step

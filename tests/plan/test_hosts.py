@@ -3,10 +3,11 @@
 import pytest
 
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.typedfile import decode
 from nodelaunch.plan.envfile import apply_settings, gather_settings, parse_env_file
-from nodelaunch.plan.hosts import devices_of, parse_host_list, parse_hostfile, select_hosts
+from nodelaunch.plan.filters import devices_of, select_hosts
+from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
 from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.typedtext import decode
 
 HOSTS = "boxa slots=4\nboxb slots=3\nann@boxc slots=2\n"
 

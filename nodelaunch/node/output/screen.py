@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from nodelaunch.node.outlet import Outlet
+from nodelaunch.node.output.outlet import Outlet
 
+BOLD, FAINT, RED, YELLOW, CYAN = 1, 2, 31, 33, 36
 _ERASE_LINE = b"\r\x1b[K"
 _LONGEST_BAR = 4096
 

@@ -1,23 +1,24 @@
-"""What a training script can call."""
+"""infer(): a training script finds its own place, with or without a launcher."""
 
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from nodelaunch.host.machine import read_machine
 from nodelaunch.node.ports import PortClaim
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.options import integer
 from nodelaunch.plan.ranks import Attempt, make_plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.task import Task, find_task, read_variable
+from nodelaunch.plan.values import integer
 from nodelaunch.plan.world import one_rank_a_task, ranks_for
-from nodelaunch.report.text import endpoint
+from nodelaunch.wording import endpoint
 
 
-class Placement(NamedTuple):
+@dataclass(frozen=True)  # and no tuple, so that fields can be added
+class Placement:
     """Where this process stands in its job."""
 
     rank: int

@@ -7,13 +7,15 @@ import json
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.hosts import Host, devices_of
+from nodelaunch.plan.filters import devices_of
+from nodelaunch.plan.hostfile import Host
+from nodelaunch.plan.limits import MAX_LOCAL_RANKS
 from nodelaunch.plan.machine import Gpu, Machine
 from nodelaunch.plan.ranks import Attempt, RankPlan, make_plan
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.world import DEFAULT_PORT, find_world
-from nodelaunch.plan.worldinfo import MAX_LOCAL_RANKS
+from nodelaunch.plan.task import DEFAULT_PORT
+from nodelaunch.plan.world import find_world
 
 
 def needs_counting(spec: RunSpec, hosts: Sequence[Host]) -> bool:

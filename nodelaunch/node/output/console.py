@@ -7,15 +7,15 @@ import os
 import time
 from collections.abc import Callable, Mapping
 
-from nodelaunch.node.loop import Loop
+from nodelaunch.node.loop import Loop, never
 from nodelaunch.node.orders import Orders
-from nodelaunch.node.outlet import Outlet
-from nodelaunch.node.screen import Screen
+from nodelaunch.node.output.outlet import Outlet
+from nodelaunch.node.output.screen import BOLD, FAINT, RED, YELLOW, Screen
 from nodelaunch.plan.spec import LOG_LEVELS
 from nodelaunch.report.secrets import redact
 
 PATIENCE = 2.0  # after a failure, how long a reader may take nothing before we leave
-_COLOURS = {"debug": 2, "info": 1, "warning": 33, "error": 31}
+_COLOURS = {"debug": FAINT, "info": BOLD, "warning": YELLOW, "error": RED}
 
 
 class Console:
@@ -56,6 +56,10 @@ class Console:
                 "file takes is shown here"
             )
 
+    def dropped(self, size: int) -> None:
+        if size:
+            self.warning(f"{size:,} bytes of output were dropped: its reader had stalled")
+
     def say(self, level: str, text: str) -> None:
         if LOG_LEVELS.index(level) < self._level:
             return
@@ -84,7 +88,7 @@ class Console:
             lambda: orders.hurry or not any(o.backlog for o in self.outlets), PATIENCE
         )
 
-    def flush(self, patience: float, unless: Callable[[], object] = bool) -> None:
+    def flush(self, patience: float, unless: Callable[[], object] = never) -> None:
         """Deliver the backlog, but give up on a reader that takes nothing for `patience`."""
         while (behind := [outlet for outlet in self.outlets if outlet.backlog]) and not unless():
             deadline = max(outlet.moved_at for outlet in behind) + patience

@@ -6,7 +6,8 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
+from nodelaunch.wording import quoted
 
 
 def make_log_folder(path: str, flag: str) -> None:

@@ -9,10 +9,10 @@ import os
 import time
 from collections.abc import Mapping
 
-from nodelaunch.node.logfile import LogFile
 from nodelaunch.node.loop import Loop, Timer
-from nodelaunch.node.outlet import BACKLOG
-from nodelaunch.node.screen import Screen
+from nodelaunch.node.output.logfile import LogFile
+from nodelaunch.node.output.outlet import BACKLOG
+from nodelaunch.node.output.screen import CYAN, Screen
 from nodelaunch.plan.output import TIME, Route
 
 BLOCK = 1 << 16
@@ -21,7 +21,6 @@ TAIL = 1 << 15
 IDLE = 0.5  # how long an unfinished line waits for its end
 ECHO_IDLE = 0.02  # the same for a rank that someone may be typing at
 STALLED = 1.0  # for how long a slow reader may hold up a rank that is being stopped
-_CYAN = 36
 
 
 class Stream:
@@ -154,7 +153,7 @@ class Stream:
         if self._screen.outlet.backlog > 4 * BACKLOG and self._is_dropping():
             self.dropped += len(data)
         else:
-            self._screen.write(self, data, self._screen.coloured(self._timed_prefix(), _CYAN))
+            self._screen.write(self, data, self._screen.coloured(self._timed_prefix(), CYAN))
 
     def _timed_prefix(self) -> bytes:
         if TIME not in self._route.prefix:

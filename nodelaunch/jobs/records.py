@@ -8,9 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
 from nodelaunch.host.sysfs import list_folder, read_text
-from nodelaunch.node.state import make_private, write_json
+from nodelaunch.node.files import make_private, write_json
+from nodelaunch.wording import quoted
 
 VERSION = 1
 

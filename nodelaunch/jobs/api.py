@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from nodelaunch.errors import LaunchError, quoted
+from nodelaunch.errors import LaunchError
+from nodelaunch.jobs.entries import Entry, all_entries, entries_of, matching, named
+from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs
+from nodelaunch.jobs.submitting import submit_job
 from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.slurm.jobs import (
-    ENDED,
-    Entry,
-    Job,
-    State,
-    entries_of,
-    look,
-    select,
-    stop_jobs,
-    watch,
-)
-from nodelaunch.slurm.submitting import submit_job
+from nodelaunch.wording import quoted
 
 Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
 
@@ -40,7 +31,8 @@ def submit_array(
 
 def find(pattern: str | None = None) -> list[Job]:
     """Your jobs with this id, name, or regex of a whole name; or all of them. Oldest first."""
-    return look(select(os.environ, pattern), os.environ)
+    entries = all_entries(os.environ)
+    return look(entries if pattern is None else matching(pattern, entries), os.environ)
 
 
 def wait(
@@ -49,15 +41,10 @@ def wait(
     timeout: float | None = None,
 ) -> list[Job]:
     """Wait until each job is in one of `states`, or has ended. Raises TimeoutError."""
-    began = time.monotonic()
-    updates = watch(_entries(jobs), os.environ)
-    while True:
-        now = next(updates)
-        waiting = [job for job in now if job.state not in (*states, *ENDED)]
-        if not waiting:
-            return now
-        if timeout is not None and time.monotonic() - began >= timeout:
-            raise TimeoutError(f"job {waiting[0].id} is still {waiting[0].state}")
+    found, late = await_jobs(_entries(jobs), os.environ, states, timeout)
+    if late:
+        raise TimeoutError(f"job {late.id} is still {late.state}")
+    return found
 
 
 def stop(jobs: Job | str | Iterable[Job | str]) -> list[Job]:
@@ -67,7 +54,7 @@ def stop(jobs: Job | str | Iterable[Job | str]) -> list[Job]:
 
 def stop_all() -> list[Job]:
     """The same for all of your nodelaunch jobs, and no others."""
-    return stop_jobs(select(os.environ), os.environ)
+    return stop_jobs(all_entries(os.environ), os.environ)
 
 
 def _submit(
@@ -91,11 +78,5 @@ def _submit(
 
 
 def _entries(jobs: Job | str | Iterable[Job | str]) -> list[Entry]:
-    known = {entry.id: entry for entry in select(os.environ)}
-    found: list[Entry] = []
-    for job in [jobs] if isinstance(jobs, Job | str) else jobs:
-        wanted = job.id if isinstance(job, Job) else job
-        if not (entries := [known[wanted]] if wanted in known else select(os.environ, wanted)):
-            raise LaunchError(f"you have no job {quoted(wanted)}; nodelaunch status lists them")
-        found += entries
-    return list(dict.fromkeys(found))
+    each = [jobs] if isinstance(jobs, Job | str) else jobs
+    return named((job.id if isinstance(job, Job) else job for job in each), os.environ)

@@ -5,6 +5,23 @@ from __future__ import annotations
 import codecs
 import re
 
+from nodelaunch.errors import LaunchError
+from nodelaunch.wording import quoted
+
+_LARGEST = 16 << 20
+
+
+def read_typed_file(path: str, what: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        problem = f"cannot read the {what} {quoted(path, 300)} ({error.strerror})"
+        raise LaunchError(f"{problem}; check its path") from None
+    if len(data) > _LARGEST:
+        raise LaunchError(f"the {what} {quoted(path, 300)} is over 16 MiB; check its path")
+    return decode(data)
+
 
 def decode(data: bytes) -> str:
     """With no byte-order mark, and with plain line ends. Bytes that are not UTF-8 are kept."""

@@ -6,30 +6,30 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import read_process
 from nodelaunch.host.sysfs import read_text
-from nodelaunch.node.journal import RESULT_FOLDER
+from nodelaunch.jobs.records import Record, make_folders, name_job_folder
+from nodelaunch.node.files import remove_folder, write_json
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.orders import STOPPING
-from nodelaunch.node.state import remove_folder, write_json
-from nodelaunch.remote.records import Record, make_folders, name_job_folder
-
-Run = Callable[[Mapping[str, str], Callable[[], object]], int]
+from nodelaunch.node.results import RESULT_FOLDER
+from nodelaunch.remote.inputs import Launch
 
 
-def detach(run: Run, name: str, parent: str | None, environ: Mapping[str, str]) -> int:
+def detach(run: Callable[[Launch], int], launch: Launch) -> int:
     """Returns once the ranks are starting, or with the error that kept them from it."""
-    folder = name_job_folder(parent, name)
-    make_folders(folder, environ)
+    name = launch.spec.name or os.path.basename(launch.spec.words[0])
+    folder = name_job_folder(launch.spec.job_dir, name)
+    make_folders(folder, launch.environ)
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:
         status = LAUNCH_FAILED
         try:
-            status = _in_background(run, name, folder, environ, writer)
+            status = _in_background(run, launch, name, folder, writer)
         finally:
             os._exit(status)
     os.close(writer)
@@ -46,7 +46,9 @@ def detach(run: Run, name: str, parent: str | None, environ: Mapping[str, str]) 
     return status
 
 
-def _in_background(run: Run, name: str, folder: str, environ: Mapping[str, str], tell: int) -> int:
+def _in_background(
+    run: Callable[[Launch], int], launch: Launch, name: str, folder: str, tell: int
+) -> int:
     os.setsid()
     log = os.open(f"{folder}/output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
@@ -57,11 +59,12 @@ def _in_background(run: Run, name: str, folder: str, environ: Mapping[str, str],
     record = Record("run", id, name, folder, time.time(), (), os.uname().nodename, *me.identity)
 
     def on_start() -> None:
-        record.save(environ)
+        record.save(launch.environ)
         os.write(tell, id.encode())
 
+    environ = {**launch.environ, RESULT_FOLDER: folder}
     try:
-        status = run({**environ, RESULT_FOLDER: folder}, on_start)
+        status = run(launch._replace(environ=environ, on_start=on_start))
     except LaunchError as error:
         print(f"nodelaunch: {error}", file=sys.stderr, flush=True)
         return error.status

@@ -6,12 +6,12 @@ import contextlib
 import fcntl
 import json
 import os
-import stat
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.node.files import is_ours, make_private, write_json
 
 VERSION = 1
 
@@ -56,7 +56,7 @@ def _place() -> Sequence[str]:
 def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
     """This user's jobs on this host: those that run, and those that were destroyed."""
     root, jobs = state_root(environ), []
-    for name in list_folder(root) if _is_ours(root) else ():
+    for name in list_folder(root) if is_ours(root) else ():
         with contextlib.suppress(ValueError, KeyError, TypeError):
             fields = json.loads(read_text(f"{root}/{name}/job.json"))
             if fields["version"] == VERSION and fields["place"] == _place():
@@ -73,45 +73,3 @@ def make_job_folder(path: str) -> None:
     # Held for life: systemd-tmpfiles spares a locked folder, however long the job runs.
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
-
-
-def make_private(path: str) -> None:
-    """Create the folder, or check that the one that is there is ours alone."""
-    with contextlib.suppress(FileExistsError):
-        os.makedirs(path, 0o700)
-    if not _is_ours(path):
-        raise PermissionError(0, "it is not a folder of yours", path)
-    if os.stat(path).st_mode & 0o077:
-        os.chmod(path, 0o700)
-
-
-def _is_ours(path: str) -> bool:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
-
-
-def write_json(path: str, value: object) -> None:
-    """A reader sees the whole file or none."""
-    partial = f"{path}.{os.getpid()}.partial"
-    try:
-        with open(partial, "w") as file:
-            file.write(json.dumps(value) + "\n")
-        os.replace(partial, path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
-
-
-def remove_folder(path: str) -> None:
-    """As shutil.rmtree, without its import time. What cannot be removed stays."""
-    with contextlib.suppress(OSError):
-        for entry in list(os.scandir(path)):
-            if entry.is_dir(follow_symlinks=False):
-                remove_folder(entry.path)
-            else:
-                os.unlink(entry.path)
-        os.rmdir(path)

@@ -12,8 +12,8 @@ import os
 import select
 
 from nodelaunch.host.processes import read_process
-from nodelaunch.node.console import Console
 from nodelaunch.node.loop import Loop
+from nodelaunch.node.output.console import Console
 
 
 def writes_to_ssh(front: int) -> bool:

@@ -1,4 +1,4 @@
-"""The rendezvous helper: a process that keeps this node's entry on the board up to date.
+"""The delegate: a process that keeps this node's entry on the board up to date.
 
 It is apart from the supervisor because it imports torch, and because a call to the store can
 block and cannot be cancelled. Messages come on stdin and go out on stdout, which are one socket.
@@ -7,8 +7,6 @@ block and cannot be cancelled. Messages come on stdin and go out on stdout, whic
 from __future__ import annotations
 
 import contextlib
-import io
-import json
 import os
 import select
 import time
@@ -16,9 +14,10 @@ from dataclasses import replace
 
 from nodelaunch.elastic.board import Board, Member, Rules, Waited
 from nodelaunch.elastic.liveness import Liveness
+from nodelaunch.elastic.view import Seat, View
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.network import gloo_warning, interfaces, is_loopback, source_for
-from nodelaunch.node.channel import Message, encode
+from nodelaunch.node.channel import Inbox, Message, encode
 from nodelaunch.plan.meeting import Meeting
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.outcome import Cause
@@ -28,12 +27,12 @@ _POLL_PER_NODE = 0.002  # the board grows with the nodes, and so do its readers
 _REWRITE_AFTER = 600.0  # etcd forgets a value that is two hours old
 
 
-class Helper:
-    def __init__(self, line: int, setup: Message) -> None:
+class Delegate:
+    def __init__(self, inbox: Inbox, line: int, setup: Message) -> None:
         from nodelaunch.elastic.store import Store
 
-        self._line, self._unread = line, b""
-        self._spec, self._meeting = Spec(setup["given"]), Meeting(*setup["meeting"])
+        self._inbox, self._line = inbox, line
+        self._spec, self._meeting = Spec.from_argv(setup["argv"]), Meeting(*setup["meeting"])
         self._id, self._run_id = setup["id"], setup["run_id"]
         self._me = Member(setup["host"], setup["ranks"], "", "", self._meeting.node_rank)
         self._store = Store(self._meeting, self._run_id, self._spec.local_addr)
@@ -45,7 +44,7 @@ class Helper:
         self._progressed = self._has_joined = False
         self._board = Board(self._rules.terms)
         self._data = b""
-        self._view: Message = {}
+        self._view = View()
         self._changed_at = self._joined_at = self._grown_at = time.monotonic()
         self._beat_due = 0.0
 
@@ -53,8 +52,10 @@ class Helper:
         connected = False
         while True:
             pause = max(_POLL, _POLL_PER_NODE * len(self._board.nodes)) if connected else 0.2
-            for message in self._receive(pause if self._beat_due else 0):
+            message = self._inbox.receive(pause if self._beat_due else 0)
+            while message:
                 self._take(message)
+                message = self._inbox.receive(0)
             try:
                 if not connected:
                     self._beat_due = time.monotonic()
@@ -147,50 +148,36 @@ class Helper:
             progress, self._progressed = self._store.count("progress", self._progressed), False
         self._send(beat=progress)
 
-    def _describe(self, board: Board) -> Message:
-        """What the supervisor needs to know."""
+    def _describe(self, board: Board) -> View:
         seat = None
         if self._id in board.seated:
             place, sizes = board.seated.index(self._id), board.sizes
-            seat = {"node_rank": place, "nodes": len(sizes), "first_rank": sum(sizes[:place])}
-            seat["size"] = sum(sizes)
-        return {
-            "round": board.round,
-            "running": bool(board.seated),
-            "seat": seat,
-            "master": board.master,
-            "ending": board.ending,
-            "patient": board.patient,
-            "restarts": board.restarts,
-            "pause": board.pause,
-            "closed": board.closed,
-            "verdict": board.verdict,
-            "hosts": [m.host for m in board.nodes.values() if m.state != "unfit"],
-            "present": self._id in board.nodes,
-            "others": len(board.nodes) - (self._id in board.nodes),
-            "holds_store": self._store.may_be_ours,
-            "warning": self._view.get("warning") or self._warning(board),
-        }
+            seat = Seat(place, len(sizes), sum(sizes[:place]), sum(sizes), *board.master)
+        others = board.nodes.keys() - {self._id}
+        return View(
+            round=board.round,
+            running=bool(board.seated),
+            seat=seat,
+            ending=board.ending,
+            patient=board.patient,
+            restarts=board.restarts,
+            pause=board.pause,
+            closed=board.closed,
+            verdict=board.verdict,
+            hosts=[member.host for member in board.nodes.values() if member.state != "unfit"],
+            is_awaited=bool(others) if self._store.may_be_ours else self._id in board.nodes,
+            warning=self._view.warning or self._warning(seat),
+        )
 
-    def _warning(self, board: Board) -> str | None:
-        fresh = board.seated and self._view.get("master") != board.master
-        if fresh and "GLOO_SOCKET_IFNAME" not in os.environ and len(board.seated) > 1:
+    def _warning(self, seat: Seat | None) -> str | None:
+        is_new = seat != self._view.seat  # once a round, as it resolves a name
+        if seat and seat.nodes > 1 and is_new and "GLOO_SOCKET_IFNAME" not in os.environ:
             own = self._me.address
-            return gloo_warning(board.master[0] if is_loopback(own) else own)
+            return gloo_warning(seat.master_addr if is_loopback(own) else own)
         return None
 
     def _send(self, **message: object) -> None:
         _send(self._line, message)
-
-    def _receive(self, timeout: float) -> list[Message]:
-        while select.select([0], [], [], timeout)[0]:
-            if not (data := os.read(0, 1 << 16)):
-                os._exit(0)
-            self._unread += data
-            if self._unread.endswith(b"\n"):
-                break
-        *lines, self._unread = self._unread.split(b"\n")
-        return [json.loads(line) for line in lines]
 
 
 def _send(line: int, message: Message) -> None:
@@ -203,8 +190,11 @@ def main() -> None:
         os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
     line = os.dup(1)
     os.dup2(2, 1)  # what torch prints is not a message
+    inbox = Inbox(0)
     try:
-        Helper(line, json.loads(io.FileIO(0, closefd=False).readline())).run()
+        Delegate(inbox, line, inbox.receive(None) or {}).run()
+    except EOFError:
+        os._exit(0)
     except LaunchError as error:
         _send(line, {"fatal": str(error), "status": error.status})
         select.select([], [], [])  # others may need our store; the supervisor ends us

@@ -1,0 +1,33 @@
+"""Asking a program, such as squeue or nvidia-smi, that may be missing, failing or stuck."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+
+class Answer(NamedTuple):
+    out: str = ""
+    err: str = ""
+    problem: str = ""  # in one line; empty if it exited with 0
+
+
+def ask(command: Sequence[str], environ: Mapping[str, str], timeout: float | None = 60) -> Answer:
+    """It blocks, and never raises."""
+    import subprocess  # here, as a plain start asks nothing
+
+    try:
+        done = subprocess.run(
+            command,
+            env=environ,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout,
+        )
+    except OSError as error:
+        return Answer(problem=str(error.strerror))
+    except subprocess.TimeoutExpired:
+        return Answer(problem="no answer")
+    said = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
+    return Answer(done.stdout, done.stderr, said if done.returncode else "")

@@ -1,0 +1,50 @@
+"""Making, writing and removing the launcher's own files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+
+
+def make_private(path: str) -> None:
+    """Create the folder, or check that the one that is there is ours alone."""
+    with contextlib.suppress(FileExistsError):
+        os.makedirs(path, 0o700)
+    if not is_ours(path):
+        raise PermissionError(0, "it is not a folder of yours", path)
+    if os.stat(path).st_mode & 0o077:
+        os.chmod(path, 0o700)
+
+
+def is_ours(path: str) -> bool:
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+
+
+def write_json(path: str, value: object) -> None:
+    """A reader sees the whole file or none."""
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(partial, "w") as file:
+            file.write(json.dumps(value) + "\n")
+        os.replace(partial, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def remove_folder(path: str) -> None:
+    """As shutil.rmtree, without its import time. What cannot be removed stays."""
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(path)):
+            if entry.is_dir(follow_symlinks=False):
+                remove_folder(entry.path)
+            else:
+                os.unlink(entry.path)
+        os.rmdir(path)

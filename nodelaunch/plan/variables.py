@@ -1,0 +1,41 @@
+"""The variables that are the same for all of a node's ranks."""
+
+from __future__ import annotations
+
+from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.world import World
+
+
+def shared_variables(
+    spec: Spec, machine: Machine, world: World, run_id: str, restarts: int
+) -> dict[str, str]:
+    values = {
+        "MASTER_ADDR": world.master_addr,
+        "MASTER_PORT": world.master_port,
+        "WORLD_SIZE": world.size,
+        # DeepSpeed's names
+        "LOCAL_SIZE": world.local_size,
+        "CROSS_RANK": world.node_rank,
+        "CROSS_SIZE": world.nodes,
+        # torchrun's names
+        "LOCAL_WORLD_SIZE": world.local_size,
+        "GROUP_RANK": world.node_rank,
+        "GROUP_WORLD_SIZE": world.nodes,
+        "ROLE_NAME": spec.role_name,
+        "ROLE_WORLD_SIZE": world.size,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": restarts,
+        "TORCHELASTIC_MAX_RESTARTS": spec.restarts,
+        # Rank 0 hosts the store. An inherited True would make it wait for one for ever.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if spec.enable_elastic_training:
+        defaults["NCCL_ASYNC_ERROR_HANDLING"] = 1
+    if not spec.no_stack_hook:
+        defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
+    if world.local_size > 1:
+        defaults["OMP_NUM_THREADS"] = 1
+    values.update({name: value for name, value in defaults.items() if name not in machine.environ})
+    return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,84 @@
+"""Calls sbatch, squeue, sacct and scancel, and reads their answers."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import NamedTuple
+
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.asking import Answer, ask
+from nodelaunch.plan.envfile import OF_A_RANK
+
+_OF_THE_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+
+
+class Refused(LaunchError):
+    """sbatch has said no, so there is certainly no job."""
+
+
+class Row(NamedTuple):
+    state: str
+    reason: str = ""
+
+
+class Queue(NamedTuple):
+    rows: dict[tuple[str, str], Row]  # by the job's id and the last word of its comment
+    trouble: str = ""  # why nothing is known
+
+
+def sbatch(path: str, script: str, environ: Mapping[str, str]) -> str:
+    """Submit the script that is at `path`. Returns the job's id."""
+    # On the command line too, or a site's SBATCH_PARTITION and the like would win over them.
+    header = takewhile(lambda line: line.startswith("#SBATCH "), script.split("\n")[1:])
+    options = [shlex.split(line)[1] for line in header]
+    answer = ask(["sbatch", "--parsable", *options, path], _without_parent(environ), timeout=None)
+    found = re.search(r"(?m)^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", answer.out)
+    found = found or re.match(r"(\d+)", answer.out)
+    if found and not answer.problem:
+        return found[1]
+    said = " / ".join((answer.err or answer.out or answer.problem).strip().splitlines())
+    error = Refused if answer.problem else LaunchError
+    raise error(f"sbatch gave no job id: {said}", LAUNCH_FAILED)
+
+
+def squeue(environ: Mapping[str, str]) -> Queue:
+    """All of this user's jobs that the controller remembers."""
+    options = ["--noheader", "--all", "--array", "--states=all", f"--user={os.getuid()}"]
+    answer = _ask(["squeue", *options, "--format=%i|%T|%r|%k"], environ)
+    rows = {}
+    for line in answer.out.splitlines():
+        if len(fields := line.split("|", 3)) == 4:
+            id, state, reason, comment = fields
+            rows[id, comment.rpartition(" ")[2]] = Row(state, reason)
+    return Queue(rows, answer.problem)
+
+
+def sacct(ids: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The state in the newest record of each, where the site keeps any."""
+    options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
+    lines = _ask(["sacct", *options, f"--jobs={','.join(ids[-2000:])}"], environ).out.splitlines()
+    return {id: state.partition(" ")[0] for id, _, state in (line.partition("|") for line in lines)}
+
+
+def scancel(ids: Sequence[str], environ: Mapping[str, str]) -> None:
+    if problem := _ask(["scancel", "--quiet", *ids], environ).problem:
+        raise LaunchError(f"{problem}; try again", LAUNCH_FAILED)
+
+
+def _without_parent(environ: Mapping[str, str]) -> dict[str, str]:
+    """A new job inherits nothing of a surrounding one but the site's configuration."""
+    unwanted = OF_A_RANK if "SLURM_JOB_ID" in environ else r"SLURM_CPU\w*"
+    return {n: v for n, v in environ.items() if n in _OF_THE_SITE or not re.fullmatch(unwanted, n)}
+
+
+def _ask(command: list[str], environ: Mapping[str, str]) -> Answer:
+    defaults = ("SQUEUE_", "SCANCEL_", "SACCT_")  # the user's own would change the answer
+    answer = ask(command, {n: v for n, v in environ.items() if not n.startswith(defaults)})
+    problem = answer.problem
+    if "error" in answer.err.lower():  # squeue can fail and still exit with 0
+        problem = answer.err.strip().partition("\n")[0]
+    return Answer(problem=f"{command[0]} failed: {problem}") if problem else answer
