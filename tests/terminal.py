@@ -1,4 +1,4 @@
-"""An interactive bash on a real pty."""
+"""An interactive shell on a real pty."""
 
 import os
 import select
@@ -7,11 +7,12 @@ from harness import until
 
 
 class Terminal:
-    def __init__(self, box, env=None):
+    def __init__(self, box, env=None, shell="bash"):
         self.fd, side = os.openpty()
         self.screen = ""
         self._seen = 0
-        shell = ["setsid", "--ctty", "bash", "--norc", "--noprofile", "-i"]
+        bare = {"bash": ["--norc", "--noprofile"], "zsh": ["--no-rcs"]}[shell]
+        shell = ["setsid", "--ctty", shell, *bare, "-i"]
         env = {"PS1": "ready> ", "TERM": "xterm", "HISTFILE": "/dev/null", **(env or {})}
         box.spawn(shell, env, stdin=side, stdout=side, stderr=side, start_new_session=False)
         os.close(side)

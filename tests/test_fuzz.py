@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodelaunch.cli.parsing import HelpWanted, parse
+from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.typedfile import decode
 from nodelaunch.plan.envfile import apply_settings, parse_env_file
 from nodelaunch.plan.filters import parse_filter
 from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
+from nodelaunch.plan.jobfile import parse_job_file
 from nodelaunch.plan.nodelist import expand_counts, expand_nodes
 from nodelaunch.plan.ranges import format_ranges, parse_ranges
 from nodelaunch.plan.runspec import RunSpec
@@ -29,12 +30,14 @@ JSON = st.recursive(
     max_leaves=6,
 )
 HOSTS = parse_hostfile("a slots=2\nn1\n", "hosts")
+JOB_FILE = "time = {0}\n[roles.a]\ncommand = {0}\nenv = {{ {0} = 1 }}\nafter = {0}\n"
 PARSERS = {
     "world info": (decode_world_info, LaunchError),
     "hostfile": (lambda text: parse_hostfile(decode(text.encode()), "f"), LaunchError),
     "host list": (parse_host_list, LaunchError),
     "filter": (lambda text: parse_filter(text, "--include", HOSTS), LaunchError),
     "env file": (lambda text: apply_settings({}, parse_env_file(f"A={text}", "f")), LaunchError),
+    "job file": (lambda text: parse_job_file(JOB_FILE.format(json.dumps(text)), "f"), LaunchError),
     "node list": (expand_nodes, ValueError),
     "counts": (expand_counts, ValueError),
     "core list": (parse_ranges, ValueError),
@@ -75,9 +78,11 @@ def test_any_json_as_world_info(value):
 @given(text=TEXT)
 def test_any_value_of_any_flag_is_refused_or_travels_unchanged(kind, text):
     for name in kind.declared():
-        with contextlib.suppress(LaunchError, HelpWanted):
+        try:
             spec = parse(kind, [f"--{name}={text}", "--", text], {})
-            again = parse(kind, spec.argv(), {})
+        except LaunchError:
+            continue
+        for again in (parse(kind, spec.argv(), {}), kind.from_argv(spec.argv())):
             assert (again.given, again.words) == (spec.given, spec.words)
 
 

@@ -20,27 +20,47 @@ FLAGS: dict[str, type[Options]] = {
     "stacks": Options,
     "clean": clean.Flags,
 }
+_SCRIPTS = {
+    "bash": """\
+_nodelaunch() {
+    local flags typed=${COMP_WORDS[COMP_CWORD]}
+    case ${COMP_WORDS[1]} in
+CASES
+    esac
+    [[ $typed != --*-* ]] || flags=${flags//_/-}
+    COMPREPLY=()
+    if [[ $typed == -* ]]; then
+        mapfile -t COMPREPLY < <(compgen -W "$flags" -- "$typed")
+    elif ((COMP_CWORD == 1)); then
+        mapfile -t COMPREPLY < <(compgen -W "COMMANDS" -f -- "$typed")
+    fi
+}
+complete -o default -o filenames -F _nodelaunch nodelaunch""",
+    "zsh": """\
+_nodelaunch() {
+    local flags
+    case $words[2] in
+CASES
+    esac
+    [[ $PREFIX != --*-* ]] || flags=${flags//_/-}
+    if [[ $PREFIX == -* ]]; then
+        compadd -- ${=flags}
+    else
+        ((CURRENT != 2)) || compadd COMMANDS
+        _files
+    fi
+}
+(($+functions[compdef])) || { autoload -U compinit && compinit -i }
+compdef _nodelaunch nodelaunch""",
+}
 
 
 def completion(shell: str) -> str:
-    if shell not in ("bash", "zsh"):
+    if shell not in _SCRIPTS:
         raise LaunchError("--completion: expected bash or zsh")
     cases = []
-    for name, options in (FLAGS | {"*": Spec}).items():
+    commands: dict[str, type[Options]] = {**FLAGS, "*": Spec}
+    for name, options in commands.items():
         flags = " ".join(f"--{flag}" for flag in (*options.declared(), "help"))
-        cases.append(f'        {name}) words="{flags}" ;;')
-    lines = [
-        *(["autoload -U +X bashcompinit && bashcompinit"] if shell == "zsh" else []),
-        "_nodelaunch() {",
-        "    local words typed=${COMP_WORDS[COMP_CWORD]}",
-        "    case ${COMP_WORDS[1]} in",
-        *cases,
-        "    esac",
-        "    [[ $typed == -* ]] || words=",
-        f'    [[ $words || $COMP_CWORD != 1 ]] || words="{" ".join(FLAGS)}"',
-        '    COMPREPLY=($(compgen -W "$words" -- "$typed"))',
-        '    [[ $typed == -* || ! $words ]] || COMPREPLY+=($(compgen -f -- "$typed"))',
-        "}",
-        "complete -o default -o filenames -F _nodelaunch nodelaunch",
-    ]
-    return "\n".join(lines)
+        cases.append(f'        {name}) flags="{flags}" ;;')
+    return _SCRIPTS[shell].replace("CASES", "\n".join(cases)).replace("COMMANDS", " ".join(FLAGS))

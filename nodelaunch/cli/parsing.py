@@ -33,7 +33,7 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
             break
         if word in ("-h", "--help"):
             raise HelpWanted(kind)
-        flag, value = _split(word)
+        flag, value = (word, None) if word in spellings else _split(word)
         option = _find(flag, spellings)
         text = _take_value(option, flag, words) if value is None else value
         given.setdefault(option.name, []).append(text)

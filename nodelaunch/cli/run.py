@@ -15,6 +15,7 @@ from nodelaunch.plan.agents import agent_spec, needs_counting, plan_offline
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import apply_settings, gather_settings
 from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.values import OWN_PID
 from nodelaunch.remote.inputs import Launch, find_hosts, is_this_host, read_env_files
 from nodelaunch.wording import quoted
 
@@ -59,6 +60,8 @@ def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) ->
     if spec.extra_launch_args:
         extra = [f"--{flag.strip().lstrip('-')}" for flag in spec.extra_launch_args.split(",")]
         spec = parse(kind, [*extra, *spec.replace(extra_launch_args=None).argv()], environ)
+    if spec.save_pid == OWN_PID:  # one name on every host, which whoever started us knows
+        spec = spec.replace(save_pid=os.getpid())
     return spec.replace(enable_elastic_training=1) if spec.elastic_training else spec
 
 

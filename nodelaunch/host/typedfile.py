@@ -11,13 +11,13 @@ from nodelaunch.wording import quoted
 _LARGEST = 16 << 20
 
 
-def read_typed_file(path: str, what: str) -> str:
+def read_typed_file(path: str, what: str, fix: str = "check its path") -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(_LARGEST + 1)
     except OSError as error:
         problem = f"cannot read the {what} {quoted(path, 300)} ({error.strerror})"
-        raise LaunchError(f"{problem}; check its path") from None
+        raise LaunchError(f"{problem}; {fix}") from None
     if len(data) > _LARGEST:
         raise LaunchError(f"the {what} {quoted(path, 300)} is over 16 MiB; check its path")
     return decode(data)

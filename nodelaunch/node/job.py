@@ -23,6 +23,7 @@ from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.task import DEFAULT_PORT
+from nodelaunch.plan.values import OWN_PID
 from nodelaunch.plan.world import World, find_world
 
 _FEWEST_FILES = 24
@@ -91,7 +92,7 @@ class NodeJob:
             check_command(spec, script, self.machine)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:
-            save_pid(spec.save_pid, self.front, undo)
+            save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)
         if spec.enable_each_rank_log:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
         if self.log_folder:

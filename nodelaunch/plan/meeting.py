@@ -53,7 +53,8 @@ def plan_meeting(spec: Spec, world: World) -> Meeting:
     else:
         host, port = world.master_addr, world.master_port
     least, most = _node_range(spec, world)
-    ranked = "node_rank" in spec.given or bool(spec.world_info or world.origin)
+    # In a world of its own every node is node 0, which says nothing about its place in the job.
+    ranked = world.nodes > 1 and bool("node_rank" in spec.given or spec.world_info or world.origin)
     hosts_store = _setting(conf, "is_host", boolean, None)
     if hosts_store is None and backend == "static" and ranked and not spec.rdzv_endpoint:
         hosts_store = world.node_rank == 0

@@ -18,7 +18,9 @@ class RunSpec(Spec):
     hostfile = _hosts.value(
         "FILE", str, None, 'Lines of "NAME slots=N". Default: /job/hostfile.', aliases=["-H"]
     )
-    host = _hosts.value("A,B", nonempty, None, "Or the hosts: a,b:4,n[1-8].", aliases=["--hosts"])
+    host = _hosts.value(
+        "A,B", nonempty, None, "Or the hosts: a,b:4,n[1-8].", aliases=["--hosts", "-host"]
+    )
     include = _hosts.value("FILTER", str, None, "Only these: a,b or a@b:0,2.", aliases=["-i"])
     exclude = _hosts.value("FILTER", str, None, "All but these.", aliases=["-e"])
     num_nodes = _hosts.value("N", integer(-1, MAX_NODES), None, "Only the first N hosts.")
@@ -34,6 +36,7 @@ class RunSpec(Spec):
     extra_launch_args = _hosts.value(
         "K=V,FLAG", nonempty, None, "More of the agent's flags, as colossalai takes them."
     )
+    autotuning = _hosts.value("MODE", values.no_autotuning, None, "DeepSpeed's; refused.")
 
     launcher = _transport.value(
         "NAME",

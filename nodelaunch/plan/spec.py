@@ -160,9 +160,12 @@ class Spec(Options):
         "SECONDS", seconds, 2.0, "How long leftovers may run on after every rank has succeeded."
     )
     save_pid = _stopping.value(
-        "N", integer(0, 2**63), 0, "Keep the launcher's pid in /tmp/N.deepspeed while it runs."
+        "N",
+        values.pid_or_own,
+        0,
+        "Keep the launcher's pid in /tmp/N.deepspeed while it runs. Alone, N is the command's pid.",
+        bare="own",
     )
-
     signals_to_handle = _stopping.value(
         "LIST",
         values.signal_numbers,
@@ -243,7 +246,6 @@ class Spec(Options):
         "NAME", one_of("spawn", "fork", "forkserver"), None, "Ranks are programs.", pet=True
     )
     event_log_handler = _idle.value("null", values.null_handler, None, "See --log_dir.", pet=True)
-
     logs_specs = _idle.value("default", values.default_logs_specs, None, "See --log_dir.", pet=True)
 
     @property
@@ -262,6 +264,12 @@ class Spec(Options):
     @property
     def is_elastic(self) -> bool:
         return self.enable_elastic_training or bool(self.nnodes and self.nnodes[0] < self.nnodes[1])
+
+    @property
+    def may_gain_nodes(self) -> bool:
+        """Whether DeepSpeed's elastic flags allow for several, whatever --world_info names."""
+        bounds = (self.min_elastic_nodes or 0, self.max_elastic_nodes or 0)
+        return self.enable_elastic_training and max(bounds) > 1
 
     @property
     def recovers(self) -> bool:

@@ -11,6 +11,7 @@ from nodelaunch.plan.ranges import parse_ranges
 
 EVERY_RANK = -1
 LAST = -1
+OWN_PID = -1
 _MOST_TASKS = 100_000
 
 
@@ -59,6 +60,10 @@ def nonempty(text: str) -> str:
 def unless_none(text: str) -> str | None:
     """DeepSpeed spells "off" as None."""
     return None if text == "None" else nonempty(text)
+
+
+def pid_or_own(text: str) -> int:
+    return OWN_PID if text == "own" else integer(0, 2**63)(text)
 
 
 def address(text: str) -> str:
@@ -173,6 +178,12 @@ def size(text: str) -> int:
 def default_logs_specs(text: str) -> str:
     if text != "default":
         raise ValueError("plug-ins do not run here, so use --log_dir and --tee; expected default")
+    return text
+
+
+def no_autotuning(text: str) -> str:
+    if text:
+        raise ValueError("tune with deepspeed, and launch the config that it finds; expected none")
     return text
 
 

@@ -52,8 +52,8 @@ def find_world(spec: Spec, machine: Machine) -> World:
             f"--max_restarts needs one agent a node, but {world.task.source} has started one for "
             "each rank; use --ntasks-per-node=1"
         )
-    if world.nodes > 1 and spec.wants_rendezvous:
-        world = world._replace(meets=True)
+    if spec.may_gain_nodes or (world.nodes > 1 and spec.wants_rendezvous):
+        world = world._replace(meets=True, master_port=world.master_port or DEFAULT_PORT)
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
     return world

@@ -32,7 +32,8 @@ def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:
     if spec.host:
         hosts = parse_host_list(spec.host)
     elif path:
-        hosts = parse_hostfile(read_typed_file(path, "hostfile"), path)
+        fix = "check its path, or name hosts with --host"  # which colossalai's -H means
+        hosts = parse_hostfile(read_typed_file(path, "hostfile", fix), path)
     elif path is None and allocation and not spec.standalone:
         hosts = parse_host_list(allocation, "SLURM_JOB_NODELIST")
     else:

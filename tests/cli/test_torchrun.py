@@ -66,19 +66,6 @@ def test_static_job_on_two_nodes(box):
     assert list(compare(box, lines, chosen=set())) == [0, 1, 2, 3]
 
 
-def test_every_flag_of_torchrun_is_known():
-    need_torch()
-    from torch.distributed.run import get_args_parser
-
-    from nodelaunch.plan.spec import Spec
-
-    ours = {f"--{name}" for name in Spec.declared()}
-    ours |= {alias for option in Spec.declared().values() for alias in option.aliases}
-    theirs = {flag for action in get_args_parser()._actions for flag in action.option_strings}
-    unknown = {flag for flag in theirs if flag[:2] + flag[2:].replace("-", "_") not in ours}
-    assert not {f for f in unknown if not re.search("^-h$|help", f)}
-
-
 def test_python_exec_names_the_interpreter(box):
     wrapper = box.write("python", '#!/bin/sh\necho "wrapped $*"\n', 0o755)
     box.script("")

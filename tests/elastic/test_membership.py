@@ -139,6 +139,16 @@ def test_deepspeeds_flags_and_given_node_ranks(elastic):
     elastic.finish(1, 3)
 
 
+def test_deepspeed_job_that_starts_on_one_host_can_grow(elastic):
+    elastic.endpoint = ["--master_addr=node1"]
+    elastic.flags = ["--enable_elastic_training", "--max_elastic_nodes=2", "--preload=torch"]
+    elastic.start(1, flags=[f"--world_info={world_info({'node1': [0]})}", "--node_rank=0"])
+    elastic.formed(1, 1)
+    elastic.start(2, flags=[f"--world_info={world_info({'node2': [0]})}", "--node_rank=0"])
+    assert [world["rank"] for world in elastic.formed(2, 1, 2)] == [0, 1]
+    elastic.finish(1, 2)
+
+
 def test_unhealthy_node_stays_out_until_it_passes(elastic):
     elastic.flags += [
         "--health_check=! test -e marks/sick-$(hostname) || { echo ECC errors; false; }"

@@ -1,6 +1,7 @@
 """`run` over ssh behaves like one local job."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -66,6 +67,23 @@ def test_install_that_cannot_work_with_ours_says_so(box, run):
     python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
     job = run(f"--python={python}", box.script("ready()"))
     assert job.wait() == 2 and "install the same version everywhere" in job.err
+
+
+def test_host_that_lacks_one_of_our_flags_says_so(box, run):
+    shim = "import sys, nodelaunch.plan.spec as spec\n"
+    shim += "del sys.argv[:2], spec.Spec.linger; exec(sys.argv[0])"
+    python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
+    job = run(f"--python={python}", "--linger=1", box.script("ready()"))
+    assert job.wait() == 2 and "has no flag --linger; install the same version" in job.err
+
+
+def test_save_pid_alone_names_the_file_after_the_command(box, run):
+    job = run("--save_pid", box.script("ready(); idle()"), hosts=("-host", "node1"))
+    box.ready(1)
+    agent = int(Path(f"/tmp/{job.pid}.deepspeed").read_text())
+    assert agent in [process.pid for process in processes_in(box)]
+    os.kill(agent, signal.SIGTERM)
+    assert job.wait() == 143 and not os.path.exists(f"/tmp/{job.pid}.deepspeed")
 
 
 def test_environment_files_activation_and_chatty_shells(box, run):
@@ -245,6 +263,8 @@ def test_dry_run_of_counted_hosts_needs_no_connection(box):
     ranks = json.loads(job.out)["ranks"]
     assert [(rank["rank"], rank["host"]) for rank in ranks][1:3] == [(1, "box1"), (2, "box2")]
     assert_refused(box, here(box, "--hostfile=missing", "x.py"), "cannot read the hostfile")
+    assert_refused(box, here(box, "-H", "boxa,boxb", "x.py"), "name hosts with --host")
+    assert_refused(box, here(box, "--autotuning", "run", "x.py"), "tune with deepspeed")
 
 
 def test_drivers_own_host_gets_the_same_variables_as_the_rest(box, run):

@@ -1,0 +1,40 @@
+"""Every flag of the other launchers is known here, and has its line in the migration guide."""
+
+import re
+
+import pytest
+
+from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.spec import Spec
+
+from harness import ROOT, need, need_torch
+
+GUIDE = (ROOT / "docs/migrating.md").read_text()
+
+
+def assert_covered(flags, kind, heading):
+    ours = {f for o in kind.declared().values() for f in (f"--{o.name}", *o.aliases)}
+    theirs = {flag[:2] + flag[2:].replace("-", "_") for flag in flags} - {"-h", "--help"}
+    assert len(theirs) > 10 and theirs <= ours
+    section = GUIDE.partition(f"## From `{heading}`")[2].partition("\n## ")[0]
+    listed = re.findall(r"--\w+", " ".join(re.findall(r"(?m)^\| `-[^|]*", section)))
+    assert {flag for flag in theirs if flag.startswith("--")} <= set(listed)
+
+
+def test_torchrun():
+    need_torch()
+    from torch.distributed.run import get_args_parser
+
+    flags = [flag for action in get_args_parser()._actions for flag in action.option_strings]
+    assert_covered(flags, Spec, "torchrun")
+
+
+@pytest.mark.parametrize(
+    ("module", "kind", "heading"),
+    [("launch", Spec, "python -m deepspeed.launcher.launch"), ("runner", RunSpec, "deepspeed")],
+)
+def test_deepspeed(module, kind, heading):
+    found = list(ROOT.glob(f".venv-peers/lib/*/site-packages/deepspeed/launcher/{module}.py"))
+    need(found, "DeepSpeed (scripts/setup peers)")
+    calls = re.findall(r"add_argument\(((?:\s*\"-[^\"]*\",)+)", found[0].read_text())
+    assert_covered(re.findall(r"-[-\w]+", " ".join(calls)), kind, heading)
