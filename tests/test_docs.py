@@ -2,90 +2,143 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import nodelaunch
+from nodelaunch.cli.completion import FLAGS
 from nodelaunch.cli.main import COMMANDS
+from nodelaunch.plan.hostfile import parse_hostfile
+from nodelaunch.plan.spec import Spec
 
 from harness import LAUNCHER, ROOT, world_info
 from machines import write_sysroot
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = [
-    block for page in PAGES for block in re.findall("(?s)```\\w+\n(.*?)```", page.read_text())
-]
-COMMAND = r"(?m)^(?:[$+] )?(?:python -m )?nodelaunch (.*train\.py.*)"
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# The testbed has three hosts with two GPUs each.
+ON_THE_TESTBED = {
+    "boxa": "node1",
+    "boxb": "node2",
+    "train-0.train": "node1",
+    "gpu[01-16]": "node[1-2]",
+    ":0,2": ":0,1",
+    "--nodes 8": "--nodes 3",
+    "gpus_per_node 8": "gpus_per_node 2",
+    "gpus_per_node=8": "gpus_per_node=2",
+    "--node_rank=1": "--node_rank=$N",
+    "=B64": "=$W",
+}
+
+
+def blocks(*languages):
+    found = (
+        block for text in PAGES.values() for block in re.findall(r"(?s)```(\w*)\n(.*?)```", text)
+    )
+    return [text for language, text in found if language in languages]
+
+
+def examples():
+    """Those in the manual, and those that --help prints."""
+    helps = [
+        __import__(f"nodelaunch.cli.{module}", fromlist=["HELP"]).HELP
+        for module in {"agent", *(module for module, _ in COMMANDS.values())}
+    ]
+    text = "\n".join([*blocks("sh", "console", "diff"), *helps])
+    (pod,) = re.findall(r"command: \[([^]]*)\]", "".join(blocks("yaml")))
+    lines = re.findall(r"(?m)^(?:[$+ ] )?(nodelaunch .*)", text)
+    return sorted({*lines, " ".join(pod.replace(",", " ").split())})
+
+
+def for_the_testbed(text):
+    for old, new in ON_THE_TESTBED.items():
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.parametrize("line", examples())
+def test_documented_command_runs(box, slurm_cluster, line):
+    box.script("dump()")
+    box.write("hosts", "node1 slots=2\nnode2 slots=2\n")
+    line = for_the_testbed(line).replace("nodelaunch", shlex.join(LAUNCHER), 1)
+    env = {"W": world_info({"node1": [0], "node2": [0]}), "CUDA_VISIBLE_DEVICES": "0,1"}
+    if "--numa_binding" in line:
+        write_sysroot(box.path / "root", gpu_nodes=[0, 1])
+        env["NODELAUNCH_SYSROOT"] = "root"
+    by_hand = re.search("--nnodes|--world_info", line)  # on each node
+    jobs = [
+        box.spawn(
+            [*slurm_cluster.on(host), "sh", "-c", line],
+            env={**env, "N": str(n), "JOB_COMPLETION_INDEX": str(n)},
+        )
+        for n, host in enumerate(["node1", "node2"] if by_hand else ["login"])
+    ]
+    assert [job.wait() for job in jobs] == [0] * len(jobs)
+    if "submitted job" in jobs[0].out:
+        assert box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "wait", "train.py"]).wait() == 0
+
+    seen = box.dumps()
+    if re.search("--dry_run|--script_only", line):
+        assert "train.py" in jobs[0].out and not seen
+    elif "train.py" in line:
+        assert list(seen) == list(range(int(seen[0]["env"]["WORLD_SIZE"]))) and len(seen) > 1
+        assert ("3e-4" in seen[0]["argv"]) == ("3e-4" in line)
+    else:
+        assert "the all-reduce works" in jobs[0].out
+
+
+@pytest.mark.xdist_group("slurm")
+@pytest.mark.parametrize("source", blocks("python"), ids=lambda source: source.split("\n")[2][:24])
+def test_documented_python_runs(box, slurm_cluster, source):
+    box.script("dump()")
+    job = box.spawn([*slurm_cluster.on("login"), sys.executable, "-c", for_the_testbed(source)])
+    assert job.wait() == 0
+    assert job.out.split() == (["completed", "0"] if "submit" in source else [])
+
+
+@pytest.mark.xdist_group("slurm")
+def test_documented_job_file_runs(box, slurm_cluster):
+    shutil.copytree(ROOT / "scripts/examples/roles", box.path, dirs_exist_ok=True)
+    box.write("job.toml", *blocks("toml"))
+    job = box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "submit", "--wait", "job.toml"])
+    assert job.wait() == 0 and "trainer 1: " in job.out
+
+
+def test_documented_hostfile_is_read():
+    (text,) = (block for block in blocks("") if "slots=" in block)
+    assert [host.slots for host in parse_hostfile(text, "hosts")] == [8, 2, 8, *[None] * 16]
 
 
 def test_flag_reference_is_in_step_with_the_parser():
     printed = subprocess.check_output([sys.executable, ROOT / "scripts/flags.py"], text=True)
-    assert (ROOT / "docs/flags.md").read_text() == printed
+    assert PAGES[ROOT / "docs/flags.md"] == printed
 
 
-@pytest.mark.parametrize("line", [line for block in BLOCKS for line in re.findall(COMMAND, block)])
-def test_documented_command_plans_a_job(box, line):
-    write_sysroot(box.path / "root", gpu_nodes=[0, 1])
-    box.write("hosts", "boxa slots=2\nboxb slots=2\n")
-    words = shlex.split(
-        line.replace("$W", world_info({"a": [0], "b": [0]})).replace("$N", "1"), True
-    )
-    words.insert(words[0] in COMMANDS, "--dry_run")
-    job = box.run(*words, env={"NODELAUNCH_SYSROOT": "root", "CUDA_VISIBLE_DEVICES": None})
-    assert job.status == 0 and "train.py" in job.out
+def test_flags_in_the_text_exist():
+    options = [o for kind in (Spec, *FLAGS.values()) for o in kind.declared().values()]
+    ours = {flag for option in options for flag in (f"--{option.name}", *option.aliases)}
+    # Other programs' flags have no underscore, or stand here.
+    excused = {"--a_b", "--local_rank"}
+    for page, text in PAGES.items():
+        assert set(re.findall(r"--[a-z]+_[a-z_]+", text)) <= ours | excused, page
 
 
 def test_links_lead_to_pages_and_headings():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall("(?m)^#+ (.*)", (page.parent / target).read_text())
+    for page, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+            headings = re.findall("(?m)^#+ (.*)", (page.parent / (target or page)).read_text())
             assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], page
+
+
+def test_files_that_the_manual_names_exist():
+    for page, text in PAGES.items():
+        for name in re.findall(r"`((?:[\w/]+/)\w+\.py|scripts/[\w/]+)\b", text):
+            assert (ROOT / name).exists() or (ROOT / "nodelaunch" / name).exists(), (page, name)
 
 
 def test_every_public_name_is_documented_and_loads():
     for name in nodelaunch.__all__:
-        assert getattr(nodelaunch, name) and name in (ROOT / "docs/api.md").read_text()
-
-
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
-def test_help(command):
-    assert subprocess.check_output([*LAUNCHER, *command, "--help"]).startswith(b"usage: nodelaunch")
-
-
-def test_bash_completes_commands_and_their_own_flags():
-    script = subprocess.check_output([*LAUNCHER, "--completion", "bash"], text=True)
-    ask = 'COMP_WORDS=(nodelaunch "$@"); COMP_CWORD=$#; _nodelaunch; echo "${COMPREPLY[@]}"'
-
-    def complete(*words):
-        return subprocess.check_output(["bash", "-c", f"{script}\n{ask}", "-", *words], text=True)
-
-    assert complete("sub") == "submit\n"
-    assert complete("run", "--hostf") == "--hostfile\n" and complete("--hostf") == "\n"
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_runs_outside_the_checkout(box, tmp_path, source):
-    clone, pip = tmp_path / "clone", [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
-    wanted = f"git+file://{clone}"
-    if source == "wheel":
-        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, clone], check=True)
-        (wanted,) = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    subprocess.run([*pip, "--python", tmp_path / "env/bin/python", "install", wanted], check=True)
-    (site,) = tmp_path.glob("env/lib/*/site-packages")
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"nodelaunch", "psutil"}
-    assert (site / "nodelaunch/py.typed").exists()
-
-    installed = tmp_path / "env/bin/nodelaunch"
-    flags = ["--nproc=2", "--preload=json", "--max_restarts=1"]
-    job = box.spawn(
-        [installed, *flags, box.script("dump(); exit(not ATTEMPT)")], env={"PYTHONPATH": None}
-    )
-    assert job.wait() == 0 and "ordinary way" not in job.err and list(box.dumps()) == [0, 1]
-    assert (
-        subprocess.check_output([installed, "--version"], text=True).split()[1]
-        == nodelaunch.__version__
-    )
+        assert getattr(nodelaunch, name) and name in PAGES[ROOT / "docs/api.md"]
