@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 
 from nodelaunch.errors import LaunchError
@@ -20,7 +21,8 @@ def read_typed_file(path: str, what: str, fix: str = "check its path") -> str:
         raise LaunchError(f"{problem}; {fix}") from None
     if len(data) > _LARGEST:
         raise LaunchError(f"the {what} {quoted(path, 300)} is over 16 MiB; check its path")
-    return decode(data)
+    # As arguments are read, so that its bytes reach a rank unchanged in any locale.
+    return os.fsdecode(decode(data).encode("utf-8", errors="surrogateescape"))
 
 
 def decode(data: bytes) -> str:

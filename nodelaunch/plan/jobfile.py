@@ -86,6 +86,8 @@ def _read_role(name: str, table: object, where: str) -> Role:
     for key, value in {"command": None, **table}.items():
         kinds, form = _KEYS[_known(key, list(_KEYS), where)]
         try:
+            if kinds is int and isinstance(value, str):
+                value = values.integer(0, 2**63)(value)
             if not isinstance(value, kinds) or isinstance(value, bool):
                 raise ValueError
             fields[key] = _convert(key, value)

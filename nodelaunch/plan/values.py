@@ -197,8 +197,11 @@ def module_names(text: str) -> tuple[str, ...]:
 def shell_words(text: str) -> list[str]:
     import shlex
 
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.whitespace += "\N{NO-BREAK SPACE}"  # as pasted from a web page
     try:
-        return shlex.split(text)
+        return list(words)
     except ValueError:
         raise ValueError("expected words with their quotes closed") from None
 

@@ -15,7 +15,8 @@ from harness import LAUNCHER, free_port, world_info
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc_per_node=2"]
 OWN_LAUNCHER = {
     "trainer": TORCHRUN,
-    "accelerate": TORCHRUN,  # on CPUs, `accelerate launch` itself needs MPI
+    # Without --multi_gpu it would start one process; the script itself asks for CPUs.
+    "accelerate": ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"],
     "lightning": [],  # it starts its other ranks itself
     "fsdp": TORCHRUN,
     "deepspeed": ["-m", "deepspeed.launcher.launch", f"--world_info={world_info({'a': [0, 1]})}"],
@@ -36,7 +37,8 @@ def test_same_result_as_under_its_own_launcher(box, cluster, name):
         assert "ordinary way" not in job.err
         return re.search("result: world of 2, .*", job.out)[0]
 
-    port = [f"--master_port={free_port()}"] if name == "deepspeed" else []
+    port_flag = {"deepspeed": "--master_port", "accelerate": "--main_process_port"}.get(name)
+    port = [f"{port_flag}={free_port()}"] if port_flag else []
     expected = result([sys.executable, *OWN_LAUNCHER[name], *port, script])
     assert result([*LAUNCHER, "--nproc=2", script]) == expected
     restarting = ["--nproc=2", "--preload=torch,torch._dynamo", "--max_restarts=1"]

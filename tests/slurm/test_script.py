@@ -57,7 +57,7 @@ def test_missing_slurm_and_bad_flags(box):
             "replica = 2",
             'roles.server: unknown key "replica"; did you mean replicas?',
         ),
-        ("gpus = 1", 'gpus = "1"', "roles.server.gpus: expected the GPUs of one replica"),
+        ("gpus = 1", 'gpus = "one"', "roles.server.gpus: expected the GPUs of one replica"),
         ("gpus = 1", "gpus = 2", "roles.server needs 4 GPUs a node"),
         ("gpus = 1", "nodes = 3", "roles.server.replicas: expected a multiple of nodes"),
         ('["server"]', '["servers"]', 'roles.trainer.after: there is no role "servers"'),
@@ -76,3 +76,13 @@ def test_mistake_in_a_job_file_names_the_key_and_the_fix(box, old, new, message)
 def test_gres_bounds_the_roles_of_a_node(box):
     box.write("job.toml", EXAMPLE.read_text().replace("gpus_per_node = 2", 'gres = "gpu:big:2"'))
     assert "#SBATCH --nodes=2\n" in submit(box, "--script_only", "job.toml").out
+
+
+def test_job_file_is_read_as_people_save_it_in_any_locale(box):
+    text = '[roles.a]\nreplicas = "2"\ncommand = "python\N{NO-BREAK SPACE}träin.py"\n'
+    (box.path / "JOB.TOML").write_bytes(text.encode("utf-8-sig").replace(b"\n", b"\r\n"))
+    for env in ({}, {"LC_ALL": "C", "PYTHONUTF8": "0"}):
+        job = box.run("submit", "--script_only", "JOB.TOML", env=env)
+        assert job.status == 0 and "--nproc_per_node=2" in job.out
+        assert "träin.py'" in job.out
+    assert "python 'träin.py'" in box.run("submit", "--script_only", "JOB.TOML").out
