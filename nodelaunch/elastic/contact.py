@@ -11,6 +11,7 @@ from collections.abc import Callable
 from nodelaunch.elastic.view import View
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.node.channel import LineReader, encode
+from nodelaunch.node.kernel import nameless_file
 from nodelaunch.node.node import Node
 from nodelaunch.node.output.outlet import Outlet
 from nodelaunch.node.spawn import own_python, spawn
@@ -51,7 +52,7 @@ class Contact:
     def _start_delegate(self) -> None:
         node, job = self._node, self._node.job
         self._line, theirs = socket.socketpair()
-        self._log = os.memfd_create("delegate")
+        self._log = nameless_file()
         with theirs:
             stdio = (theirs.fileno(), theirs.fileno(), self._log)
             argv = own_python("nodelaunch.elastic.delegate")

@@ -21,6 +21,9 @@ from nodelaunch.node.tree import Tree
 from nodelaunch.report.outcome import signal_name
 from nodelaunch.report.text import describe_survivors
 
+# How the supervisor ends after an error that nothing caught. Any exit code could be a rank's.
+_BUG = signal.SIGRTMAX
+
 
 def run_guarded(supervise: Callable[[int], int], signals: Collection[int]) -> int:
     """Run `supervise(line)` in the supervisor. Each byte on `line` is one of `signals` that the
@@ -71,7 +74,9 @@ def _become_supervisor(supervise: Callable[[], int]) -> NoReturn:
 
         traceback.print_exc()
     finally:
-        signal.raise_signal(signal.SIGKILL)  # a bug of ours: this has the front clean up
+        signal.signal(_BUG, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [_BUG])
+        signal.raise_signal(_BUG)
         os._exit(LAUNCH_FAILED)
 
 
@@ -85,10 +90,13 @@ def _suspend() -> None:
 def _clean_up_after(signum: int, pid: int, loop: Loop, tree: Tree) -> int:
     survivors = tree.kill()
     console = Console(loop)
-    console.error(
-        f"the supervisor (pid {pid}) was killed by {signal_name(signum)}, and the job with it"
-    )
+    if signum == _BUG:
+        console.error("the error above is a bug in nodelaunch, and the job was killed for it")
+    else:
+        console.error(
+            f"the supervisor (pid {pid}) was killed by {signal_name(signum)}, and the job with it"
+        )
     if survivors:
         console.error(describe_survivors(survivors))
     console.flush(patience=1)
-    return 128 + signum
+    return LAUNCH_FAILED if signum == _BUG else 128 + signum

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from nodelaunch.node.kernel import nameless_file
 from nodelaunch.node.node import Node
 from nodelaunch.node.spawn import spawn
 from nodelaunch.report.lastwords import last_words
@@ -16,7 +17,7 @@ def check_health(node: Node) -> str | None:
     if not command:
         return None
     codes: list[int] = []
-    with open(os.memfd_create("health"), "rb") as output, open(os.devnull) as nothing:
+    with open(nameless_file(), "rb") as output, open(os.devnull) as nothing:
         stdio = (nothing.fileno(), output.fileno(), output.fileno())
         pid = spawn(["/bin/sh", "-c", command], node.machine.environ, stdio)
         node.tree.adopt(pid, lambda code, _: codes.append(code))

@@ -13,12 +13,13 @@ from nodelaunch.host.processes import Process, read_process
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
-_libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
-_libc_prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
 def _prctl(option: int, value: int) -> None:
-    if _libc_prctl(option, value, 0, 0, 0):
+    if _libc.prctl(option, value, 0, 0, 0):
         raise OSError(ctypes.get_errno(), f"prctl: {os.strerror(ctypes.get_errno())}")
 
 
@@ -31,6 +32,16 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the request was made
         os._exit(128 + signal.SIGKILL)
+
+
+def nameless_file() -> int:
+    """In memory where possible. Not by os.memfd_create, which conda's Python is built without."""
+    if hasattr(_libc, "memfd_create") and (fd := _libc.memfd_create(b"nl", _MFD_CLOEXEC)) >= 0:
+        return int(fd)
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def tag_descendants() -> int | None:
@@ -59,7 +70,7 @@ def send_signal(process: Process, signum: int) -> bool:
     if process.pid <= 1:
         raise ValueError(f"refusing to signal pid {process.pid}")
     pidfd = None
-    with contextlib.suppress(OSError, AttributeError):  # before Linux 5.3, or under seccomp
+    with contextlib.suppress(OSError, AttributeError):  # Linux < 5.3, seccomp, conda's Python
         pidfd = os.pidfd_open(process.pid)
     try:
         # Checked after opening: the descriptor then stands for the process that was checked.

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nodelaunch.node.job import NodeJob
 from nodelaunch.node.journal import Journal
-from nodelaunch.node.kernel import send_signal, tag_descendants
+from nodelaunch.node.kernel import nameless_file, send_signal, tag_descendants
 from nodelaunch.node.live import LiveJob
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.runtime import Runtime
@@ -63,7 +62,7 @@ class Node:
             then(result)
 
         try:
-            answer = os.memfd_create("answer")
+            answer = nameless_file()
             self.tree.adopt(fork(run, (answer, answer, answer)), on_exit, spare=True)
         except OSError:
             then(None)

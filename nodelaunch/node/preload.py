@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nodelaunch.errors import HANG, LaunchError
 from nodelaunch.host.processes import child_pids
 from nodelaunch.host.programs import which
-from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.kernel import nameless_file, send_signal
 from nodelaunch.node.node import Node
 from nodelaunch.node.output.stream import Stream
 from nodelaunch.node.ports import is_taken
@@ -193,7 +193,7 @@ class _Server:
             },
             "cpus": rank.binding and rank.binding.cpus,
         }
-        with open(os.memfd_create("request"), "w") as file:  # too large, maybe, for a message
+        with open(nameless_file(), "w") as file:  # too large, maybe, for a message
             json.dump(request, file)
             file.seek(0)
             with contextlib.suppress(BrokenPipeError, ConnectionError):

@@ -61,17 +61,30 @@ def test_works_as_pid_1_of_a_container(box):
 @pytest.mark.parametrize(
     "old_kernel",
     [
+        "import os, signal; vars(signal).pop('pidfd_send_signal', 0)\n"  # as conda builds Python
+        "for name in ('pidfd_open', 'memfd_create'): vars(os).pop(name, 0)",
+        "from nodelaunch.node import kernel; kernel._libc.memfd_create = lambda *_: -1",
         "import os\ndef missing(pid): raise OSError(38, 'ENOSYS')\nos.pidfd_open = missing",
         "import os\nreal = os.path.exists\n"
         "os.path.exists = lambda path: not path.endswith('/children') and real(path)",
     ],
-    ids=["no pidfd", "no list of children"],
+    ids=["conda", "no memfd", "no pidfd", "no list of children"],
 )
 def test_old_kernel_still_leaves_nothing(box, old_kernel):
     job = box.spawn([*patched(box, old_kernel), "--nproc_per_node", 2, box.script(FAMILY)])
     box.ready(2)
     job.signal(signal.SIGTERM)
     assert job.wait() == 143
+    assert not box.leftovers()
+
+
+def test_bug_in_the_supervisor_is_owned_up_to_and_leaves_nothing(box):
+    broken = "from nodelaunch.node import supervisor\nsupervisor.stop_tree = None"
+    job = box.spawn([*patched(box, broken), "--nproc_per_node", 2, box.script(FAMILY)])
+    box.ready(2)
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 125
+    assert "TypeError" in job.err and "is a bug in nodelaunch" in job.err
     assert not box.leftovers()
 
 
