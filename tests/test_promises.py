@@ -62,7 +62,8 @@ def test_job_record_of_version_1_opens(box):
         "failed",
         3,
     ]
-    assert "rank 0 on boxa (pid 4243) exited with code 3\n    out of tape" in job["cause"]
+    assert "rank 0 on boxa (pid 4243) exited with code 3\n    out of tape" in job["report"]
+    assert (job["cause"]["rank"], job["cause"]["error"]) == (0, "out of tape")
     assert box.run("logs", "lm").out == "out of tape\n"
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from nodelaunch.cli.main import COMMANDS
 from nodelaunch.cli.parsing import parse
 from nodelaunch.elastic.choice import rounds_for
+from nodelaunch.errors import LaunchError
 from nodelaunch.node.agent import run_agent
 from nodelaunch.node.job import NodeJob
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.text import describe_idle_flags, describe_world
+from nodelaunch.wording import closest, quoted
 
 HELP = """
 usage: nodelaunch [FLAGS] SCRIPT [ARGS...]
@@ -37,6 +41,8 @@ Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(Spec, argv, environ)
     spec.check()
+    if spec.runs_python and not spec.module:
+        _refuse_if_meant_for_a_command(spec.words[0])
     return run_here(spec, environ)
 
 
@@ -50,6 +56,15 @@ def run_here(
     with job.prepared():
         on_start()
         return run_agent(job, make_rounds)
+
+
+def _refuse_if_meant_for_a_command(script: str) -> None:
+    if script.lower().endswith(".toml"):
+        raise LaunchError(f"{quoted(script)} is a job file; give it to nodelaunch submit")
+    if "." not in script and not os.path.exists(script):
+        for command in closest(script, [*COMMANDS, "--help"]):
+            problem = f"there is no script {quoted(script)}, and a command must be the first word"
+            raise LaunchError(f"{problem}; did you mean nodelaunch {command}?")
 
 
 def _dry_run(job: NodeJob) -> int:

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import HANG, LaunchError
+from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, named
-from nodelaunch.jobs.states import Job, await_jobs, look, stop_jobs
+from nodelaunch.jobs.states import Job, await_jobs, look, stop_jobs, to_wait_for
 from nodelaunch.plan.options import Group, Options
 from nodelaunch.plan.values import seconds
-from nodelaunch.wording import table
+from nodelaunch.wording import quoted, table
 
 HELP = """
 usage: nodelaunch status [JOB...]      show your jobs, and why one failed
@@ -46,21 +46,22 @@ class StopFlags(Flags):
 
 def status(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(Flags, argv, environ)
-    jobs = look(_named(flags, environ) if flags.words else all_entries(environ), environ)
+    jobs = look(named(flags.words, environ) if flags.words else all_entries(environ), environ)
+    jobs = [job for job in jobs if flags.words or job.state != "gone"]
     _show(jobs, flags, causes=bool(flags.words))
     return 0
 
 
 def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(WaitFlags, argv, environ)
-    jobs, late = await_jobs(_named(flags, environ), environ, timeout=flags.timeout)
+    jobs, late = await_jobs(to_wait_for(_words(flags), environ), environ, timeout=flags.timeout)
     _show(jobs, flags, causes=True)
     return HANG if late else _status_of(jobs)
 
 
 def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(LogsFlags, argv, environ)
-    entries = _named(flags, environ) if flags.words else all_entries(environ)
+    entries = named(flags.words, environ) if flags.words else all_entries(environ)
     if not entries:
         raise LaunchError("you have no jobs; nodelaunch submit starts one")
     latest = [entry for entry in entries if entry.record == entries[-1].record]
@@ -77,7 +78,10 @@ def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 
 def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(StopFlags, argv, environ)
-    stopped = stop_jobs(all_entries(environ) if flags.all else _named(flags, environ), environ)
+    if flags.all and flags.words:
+        raise LaunchError(f"--all stops every job, and not just {quoted(flags.words[0])}; drop one")
+    entries = all_entries(environ) if flags.all else named(_words(flags), environ)
+    stopped = stop_jobs(entries, environ)
     if flags.json:
         _show(stopped, flags, causes=False)
     else:
@@ -91,13 +95,18 @@ def follow(entries: Sequence[Entry], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if job.status:  # the log may end with a victim's words, or with srun's
             print(
-                f"nodelaunch: job {job.id} {job.state}: {job.cause or job.detail}", file=sys.stderr
+                f"nodelaunch: job {job.id} {job.state}: {job.report or job.detail}", file=sys.stderr
             )
     return _status_of(jobs)
 
 
+def as_json(jobs: Sequence[Job]) -> str:
+    return json.dumps({"jobs": [asdict(job) for job in jobs]}, indent=2)
+
+
 def _status_of(jobs: Sequence[Job]) -> int:
-    return next((job.status for job in jobs if job.status), 0)
+    statuses = (LAUNCH_FAILED if job.status is None else job.status for job in jobs)
+    return next(filter(None, statuses), 0)
 
 
 def _copy_logs(jobs: Sequence[Job], offsets: dict[str, int]) -> bool:
@@ -111,23 +120,23 @@ def _copy_logs(jobs: Sequence[Job], offsets: dict[str, int]) -> bool:
     return bool(offsets)
 
 
-def _named(flags: Flags, environ: Mapping[str, str]) -> list[Entry]:
+def _words(flags: Flags) -> Sequence[str]:
     if not flags.words:
         raise LaunchError(
             "name a job, by its id, its name or a regex; nodelaunch status lists them"
         )
-    return named(flags.words, environ)
+    return flags.words
 
 
 def _show(jobs: Sequence[Job], flags: Flags, causes: bool) -> None:
     if flags.json:
-        print(json.dumps({"jobs": [asdict(job) for job in jobs]}, indent=2))
+        print(as_json(jobs))
         return
     rows: list[Sequence[object]] = [("id", "name", "state", "status", "detail")]
     for job in jobs:
-        detail = job.cause.partition("\n")[0] if job.cause and not causes else job.detail
+        detail = job.report.partition("\n")[0] if job.report and not causes else job.detail
         rows.append((job.id, job.name, job.state, "" if job.status is None else job.status, detail))
-    print(table(rows) if jobs else "you have no jobs")
+    print(table(rows) if jobs else "you have no submitted or detached jobs")
     for job in jobs:
-        if job.cause and causes:
-            print(f"\njob {job.id}: {job.cause}\nits output is in {job.log}")
+        if job.state == "failed" and causes:
+            print(f"\njob {job.id}: {job.report or job.detail}\nits output is in {job.log}")

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.options import Option, Options
+from nodelaunch.plan.spec import Spec
 from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T", bound=Options)
@@ -19,9 +20,7 @@ class HelpWanted(Exception):
 
 
 def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
-    declared = kind.declared()
-    spellings = {f"--{name}": option for name, option in declared.items()}
-    spellings.update({alias: option for option in declared.values() for alias in option.aliases})
+    declared, spellings = kind.declared(), _spellings(kind)
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
     while words and (kind.interleaved or _is_flag(words[0])):
@@ -34,7 +33,7 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
         if word in ("-h", "--help"):
             raise HelpWanted(kind)
         flag, value = (word, None) if word in spellings else _split(word)
-        option = _find(flag, spellings)
+        option = _find(flag, spellings, kind)
         text = _take_value(option, flag, words) if value is None else value
         given.setdefault(option.name, []).append(text)
 
@@ -60,15 +59,31 @@ def _split(word: str) -> tuple[str, str | None]:
     return flag, value if equals else None
 
 
-def _find(flag: str, spellings: Mapping[str, Option[Any]]) -> Option[Any]:
+def _find(flag: str, spellings: Mapping[str, Option[Any]], kind: type[Options]) -> Option[Any]:
     wanted = flag[:2] + flag[2:].replace("-", "_")
     if wanted in spellings:
         return spellings[wanted]
+    if kind is Spec and (command := _command_with(wanted)):
+        raise LaunchError(f"{flag} is a flag of {command}; write: nodelaunch {command} {flag} ...")
     # No abbreviations: one that works today would break when a flag is added.
     close = sorted(known for known in spellings if known.startswith(wanted))[:4]
     close = close or closest(wanted, spellings)
     hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
-    raise LaunchError(f"unknown flag {quoted(flag)}; {hint} The script's own flags go after it")
+    more = " The script's own flags go after it" if issubclass(kind, Spec) else ""
+    raise LaunchError(f"unknown flag {quoted(flag)}; {hint}{more}")
+
+
+def _command_with(flag: str) -> str | None:
+    from nodelaunch.plan.runspec import RunSpec
+    from nodelaunch.plan.submitspec import SubmitSpec
+
+    commands: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
+    return next((name for name, kind in commands.items() if flag in _spellings(kind)), None)
+
+
+def _spellings(kind: type[Options]) -> dict[str, Option[Any]]:
+    options = kind.declared().values()
+    return {flag: option for option in options for flag in (f"--{option.name}", *option.aliases)}
 
 
 def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:

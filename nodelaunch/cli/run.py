@@ -37,6 +37,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec.check()
     hosts = find_hosts(spec, environ)
     settings, warnings = gather_settings(spec, environ, read_env_files(environ))
+    idle = [*(() if spec.detach else ("name", "job_dir")), *(("stdin_rank",) if hosts[1:] else ())]
+    warnings += [f"--{name} has no effect on this job" for name in idle if name in spec.given]
     notes = [f"warning: {warning}" for warning in warnings if spec.verbosity != "error"]
     if spec.dry_run or spec.verbosity == "debug":
         notes.append(

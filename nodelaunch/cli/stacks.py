@@ -9,7 +9,7 @@ from nodelaunch.errors import LaunchError
 from nodelaunch.node.live import LiveJob, find_jobs
 from nodelaunch.node.stacks import take_stacks
 from nodelaunch.plan.options import Options
-from nodelaunch.remote.hatch import ask_driver, has_hatch
+from nodelaunch.remote.stackrequests import ask_driver, has_driver
 from nodelaunch.report.hang import describe_stacks
 from nodelaunch.wording import quoted
 
@@ -25,7 +25,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     wanted = parse(Options, argv, environ).words
     jobs = [job for job in find_jobs(environ) if job.is_running]
     if not jobs:
-        raise LaunchError("you have no running job on this host", 1)
+        fix = "for a Slurm job, write: srun --jobid ID --overlap nodelaunch stacks"
+        raise LaunchError(f"you have no running job on this host; {fix}", 1)
     for word in wanted:
         if not any(word in _names(job) for job in jobs):
             running = ", ".join(f"{job.launchers[0].pid} ({job.script})" for job in jobs)
@@ -33,7 +34,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
-            if has_hatch(job):
+            if has_driver(job):
                 print(ask_driver(job))
             else:
                 print(describe_stacks(take_stacks(job.ranks, environ)))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.cli.jobs import follow
+from nodelaunch.cli.jobs import as_json, follow
 from nodelaunch.cli.parsing import parse
 from nodelaunch.jobs.entries import entries_of
+from nodelaunch.jobs.states import look
 from nodelaunch.jobs.submitting import script_for, submit_job
 from nodelaunch.plan.submitspec import SubmitSpec
 
@@ -28,6 +29,9 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
         print(script_for(spec), end="")
         return 0
     record = submit_job(spec, environ)
+    if spec.json:
+        print(as_json(look(entries_of(record), environ)))
+        return 0
     log = f"{record.folder}/output{'-*' if record.tasks else ''}.log"
     print(f"submitted job {record.id}; its output will be in {log}", flush=True)
     return follow(entries_of(record), environ) if spec.wait else 0

@@ -211,10 +211,10 @@ class Rules:
 
     def _with_failure(self, board: Board, cause: Cause) -> list[Failure]:
         failure = Failure.of(cause.time, cause.time - board.began, cause.status, cause.error)
-        return [*board.failures[-max(self._spec.restarts, 40) :], failure]
+        return restarts.remember(self._spec, board.failures, failure)
 
     def _refusal(self, board: Board, cause: Cause) -> str | None:
-        return restarts.refusal(self._spec, self._with_failure(board, cause))
+        return restarts.refusal(self._spec, self._with_failure(board, cause), board.restarts)
 
 
 def _wish(member: Member) -> float:

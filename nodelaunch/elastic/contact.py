@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import socket
-import time
 from collections.abc import Callable
 
 from nodelaunch.elastic.view import View
@@ -32,7 +31,8 @@ class Contact:
         self.fatal: Cause | None = None  # why this node cannot go on
         self.store = f"the rendezvous store at {endpoint(meeting.host, meeting.port)}"
         self._node, self._meeting, self._on_news = node, meeting, on_news
-        self._missed_beats = self._job_progress = 0
+        self._missed_beats = 0
+        self._job_progress = (0, 0)  # a round, and how often any node has reported some in it
         self._progress = ProgressNews(node)
         self._start_delegate()
         node.loop.after(meeting.beat, self._count_silence)
@@ -66,7 +66,7 @@ class Contact:
     def _on_line(self, line: bytes) -> None:
         message = json.loads(line)
         if "beat" in message:
-            self._on_beat(message["beat"])
+            self._on_beat(*message["beat"])
         elif "view" in message:
             view = View.from_json(message["view"])
             if view.warning and not self.view.warning:
@@ -81,12 +81,13 @@ class Contact:
                 self.fail(f"{self.store} has gone with its host's agent")
         self._on_news()
 
-    def _on_beat(self, job_progress: int) -> None:
+    def _on_beat(self, round: int, progress: int) -> None:
         self._missed_beats, self.trouble = 0, ""
-        if job_progress != self._job_progress:
-            self._job_progress, self._node.progress_elsewhere = job_progress, time.monotonic()
-        if self._progress.take():
-            self.send(progressed=True)
+        if progress and (round, progress) != self._job_progress:
+            self._job_progress = (round, progress)
+            self._node.hear_of_progress(round)
+        if (attempt := self._progress.take()) is not None:
+            self.send(progressed=attempt)
 
     def _count_silence(self) -> None:
         """In beats, so that a pause of this whole machine is not held against the store."""

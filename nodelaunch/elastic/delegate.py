@@ -41,7 +41,8 @@ class Delegate:
         self._cause: Cause | None = None
         self._goodbye: Cause | None = None
         self._lost: list[str] = []
-        self._progressed = self._has_joined = False
+        self._progressed: int | None = None  # the round in which ours have, since the last beat
+        self._has_joined = False
         self._board = Board(self._rules.terms)
         self._data = b""
         self._view = View()
@@ -79,7 +80,7 @@ class Delegate:
             self._me = replace(self._me, **message["state"])
             self._cause = Cause.from_json(message["cause"])
         self._goodbye = Cause.from_json(message.get("goodbye")) or self._goodbye
-        self._progressed |= message.get("progressed", False)
+        self._progressed = message.get("progressed", self._progressed)
 
     def _connect(self) -> None:
         self._store.connect()
@@ -143,10 +144,11 @@ class Delegate:
         self._store.count(f"beat.{self._id}", 1)
         ring = list(dict.fromkeys([*self._board.nodes, self._id]))
         self._lost = self._liveness.lost(ring, lambda id: self._store.count(f"beat.{id}"))
-        progress = 0
+        round, progress = self._board.round, 0
         if self._spec.watches_for_hangs:
-            progress, self._progressed = self._store.count("progress", self._progressed), False
-        self._send(beat=progress)
+            progress = self._store.count(f"progress.{round}", int(self._progressed == round))
+            self._progressed = None
+        self._send(beat=(round, progress))
 
     def _describe(self, board: Board) -> View:
         seat = None

@@ -1,1 +1,1 @@
-"""Facts about this machine. Nothing here changes it."""
+"""Facts about this machine, from its files and by asking its programs."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+NO_ANSWER = "no answer"
+
 
 class Answer(NamedTuple):
     out: str = ""
@@ -28,6 +30,6 @@ def ask(command: Sequence[str], environ: Mapping[str, str], timeout: float | Non
     except OSError as error:
         return Answer(problem=str(error.strerror))
     except subprocess.TimeoutExpired:
-        return Answer(problem="no answer")
+        return Answer(problem=NO_ANSWER)
     said = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
     return Answer(done.stdout, done.stderr, said if done.returncode else "")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import get_args
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.jobs.entries import Entry, all_entries, entries_of, matching, named
-from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs
+from nodelaunch.jobs.entries import all_entries, entries_of, matching, named
+from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs, to_wait_for
 from nodelaunch.jobs.submitting import submit_job
 from nodelaunch.plan.submitspec import SubmitSpec
 from nodelaunch.wording import quoted
@@ -15,7 +16,7 @@ from nodelaunch.wording import quoted
 Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
 
 
-def submit(script: str | os.PathLike[str], args: Sequence[str] = (), **flags: Value) -> Job:
+def submit(script: str | os.PathLike[str], args: Sequence[object] = (), **flags: Value) -> Job:
     """Submit a script or a job file. `flags` are those of `nodelaunch submit`, as in nodes=2."""
     if flags.get("array"):
         raise LaunchError("an array is several jobs; call submit_array")
@@ -23,25 +24,34 @@ def submit(script: str | os.PathLike[str], args: Sequence[str] = (), **flags: Va
 
 
 def submit_array(
-    script: str | os.PathLike[str], tasks: str, args: Sequence[str] = (), **flags: Value
+    script: str | os.PathLike[str],
+    tasks: str | Iterable[int],
+    args: Sequence[object] = (),
+    **flags: Value,
 ) -> list[Job]:
-    """Submit an array, such as "0-9%2". Each task finds its number in SLURM_ARRAY_TASK_ID."""
-    return _submit(script, args, {**flags, "array": tasks})
+    """Submit an array, as "0-9%2" or range(10). A task finds its number in SLURM_ARRAY_TASK_ID."""
+    array = tasks if isinstance(tasks, str) else ",".join(map(str, tasks))
+    return _submit(script, args, {**flags, "array": array})
 
 
 def find(pattern: str | None = None) -> list[Job]:
     """Your jobs with this id, name, or regex of a whole name; or all of them. Oldest first."""
     entries = all_entries(os.environ)
-    return look(entries if pattern is None else matching(pattern, entries), os.environ)
+    return look(entries if pattern is None else matching(str(pattern), entries), os.environ)
 
 
 def wait(
     jobs: Job | str | Iterable[Job | str],
-    states: Collection[State] = ENDED,
+    states: State | Collection[State] = ENDED,
     timeout: float | None = None,
 ) -> list[Job]:
     """Wait until each job is in one of `states`, or has ended. Raises TimeoutError."""
-    found, late = await_jobs(_entries(jobs), os.environ, states, timeout)
+    states = [states] if isinstance(states, str) else states
+    if unknown := [state for state in states if state not in get_args(State)]:
+        raise LaunchError(
+            f"states: expected {', '.join(get_args(State))}, got {quoted(unknown[0])}"
+        )
+    found, late = await_jobs(to_wait_for(_words(jobs), os.environ), os.environ, states, timeout)
     if late:
         raise TimeoutError(f"job {late.id} is still {late.state}")
     return found
@@ -49,7 +59,7 @@ def wait(
 
 def stop(jobs: Job | str | Iterable[Job | str]) -> list[Job]:
     """Cancel them for good. Returns those that had not ended, without waiting for them."""
-    return stop_jobs(_entries(jobs), os.environ)
+    return stop_jobs(named(_words(jobs), os.environ), os.environ)
 
 
 def stop_all() -> list[Job]:
@@ -58,25 +68,28 @@ def stop_all() -> list[Job]:
 
 
 def _submit(
-    script: str | os.PathLike[str], args: Sequence[str], flags: Mapping[str, Value]
+    script: str | os.PathLike[str], args: Sequence[object], flags: Mapping[str, Value]
 ) -> list[Job]:
+    if isinstance(args, str):
+        raise LaunchError(f"args is a list of words, such as {args.split()}, and not one string")
     given: dict[str, list[str]] = {}
     declared = SubmitSpec.declared()
     for name, value in flags.items():
-        if name not in declared or name in ("wait", "script_only", "dry_run"):
+        if name not in declared or name in ("wait", "script_only", "dry_run", "json"):
             raise LaunchError(f"submit has no flag {quoted(name)}; see nodelaunch submit --help")
         if isinstance(value, Mapping):
             given[name] = [f"{key}={text}" for key, text in value.items()]
         elif isinstance(value, Sequence) and not isinstance(value, str):
-            given[name] = list(value) if declared[name].repeats else [",".join(value)]
+            texts = [str(item) for item in value]
+            given[name] = texts if declared[name].repeats else [",".join(texts)]
         elif value is True:
             given[name] = [declared[name].bare or "1"]
         elif value is not None and value is not False:
             given[name] = [str(value)]
-    record = submit_job(SubmitSpec(given, [os.fspath(script), *args]), os.environ)
+    record = submit_job(SubmitSpec(given, [os.fspath(script), *map(str, args)]), os.environ)
     return look(entries_of(record), os.environ)
 
 
-def _entries(jobs: Job | str | Iterable[Job | str]) -> list[Entry]:
-    each = [jobs] if isinstance(jobs, Job | str) else jobs
-    return named((job.id if isinstance(job, Job) else job for job in each), os.environ)
+def _words(jobs: Job | str | Iterable[Job | str]) -> list[str]:
+    each = [jobs] if isinstance(jobs, Job | str | int) else jobs
+    return [job.id if isinstance(job, Job) else str(job) for job in each]

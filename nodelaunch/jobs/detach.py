@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -15,8 +16,9 @@ from nodelaunch.jobs.records import Record, make_folders, name_job_folder
 from nodelaunch.node.files import remove_folder, write_json
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.orders import STOPPING
-from nodelaunch.node.results import RESULT_FOLDER
+from nodelaunch.plan.variables import RESULT_FOLDER
 from nodelaunch.remote.inputs import Launch
+from nodelaunch.report.outcome import status_of
 
 
 def detach(run: Callable[[Launch], int], launch: Launch) -> int:
@@ -30,6 +32,8 @@ def detach(run: Callable[[Launch], int], launch: Launch) -> int:
         status = LAUNCH_FAILED
         try:
             status = _in_background(run, launch, name, folder, writer)
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(status)
     os.close(writer)
@@ -40,7 +44,7 @@ def detach(run: Callable[[Launch], int], launch: Launch) -> int:
     if id := os.read(reader, 100).decode():
         print(f"job {id} runs in the background; its output is in {folder}/output.log")
         return 0
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    status = status_of(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     print(read_text(f"{folder}/output.log"), file=sys.stderr)
     remove_folder(folder)
     return status
@@ -65,8 +69,8 @@ def _in_background(
     environ = {**launch.environ, RESULT_FOLDER: folder}
     try:
         status = run(launch._replace(environ=environ, on_start=on_start))
-    except LaunchError as error:
+    except (LaunchError, OSError) as error:
         print(f"nodelaunch: {error}", file=sys.stderr, flush=True)
-        return error.status
+        return error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
     write_json(f"{folder}/status", status)
     return status

@@ -56,7 +56,7 @@ def matching(wanted: str, entries: Sequence[Entry]) -> list[Entry]:
         return by_name
     try:
         return [entry for entry in entries if re.fullmatch(wanted, entry.record.name)]
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise LaunchError(
             f"{quoted(wanted)} is no job's id or name, and no regex ({error})"
         ) from None

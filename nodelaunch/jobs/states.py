@@ -7,21 +7,23 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.host.sysfs import read_text
-from nodelaunch.jobs.entries import Entry
+from nodelaunch.jobs.entries import Entry, named
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.results import first_cause
+from nodelaunch.report.outcome import Cause
+from nodelaunch.report.runrecord import cause_fields
 from nodelaunch.report.text import describe_cause
-from nodelaunch.slurm.commands import Queue, Row, sacct, scancel, squeue
+from nodelaunch.slurm.commands import Queue, sacct, scancel, squeue
 from nodelaunch.slurm.script import mark_of
 
-State = Literal["pending", "running", "completed", "failed", "cancelled", "unknown"]
-ENDED: tuple[State, ...] = ("completed", "failed", "cancelled")
+State = Literal["pending", "running", "completed", "failed", "cancelled", "gone", "unknown"]
+ENDED: tuple[State, ...] = ("completed", "failed", "cancelled", "gone")
 _FINAL = (
     "COMPLETED",
     "FAILED",
@@ -43,7 +45,8 @@ class Job:
     state: State
     status: int | None  # its exit status, once it has ended
     detail: str  # Slurm's own state and reason, or why the state is unknown
-    cause: str  # the report of its first cause, if it failed
+    cause: Mapping[str, Any] | None = field(hash=False)  # if it failed; as in result.json
+    report: str  # the same in words
     folder: str
     log: str
 
@@ -52,13 +55,24 @@ def look(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]:
     """One squeue serves them all."""
     submitted = [entry for entry in entries if entry.record.kind == "slurm"]
     queue = squeue(environ) if submitted else Queue({})
-    rows = {e: queue.rows.get((e.id, mark_of(e.record.folder))) for e in submitted}
-    forgotten = [e.id for e in submitted if not (rows[e] or _has_status(e) or queue.trouble)]
+    listed = {id for id, _ in queue.rows}  # also where Slurm has given the id to another job
+    forgotten = [e.id for e in submitted if not (e.id in listed or _has_status(e) or queue.trouble)]
     accounts = sacct(forgotten, environ) if forgotten else {}
     return [
-        _describe(entry, *_state(entry, rows.get(entry), accounts.get(entry.id), queue.trouble))
+        _in_slurm(entry, queue, accounts) if entry.record.kind == "slurm" else _detached(entry)
         for entry in entries
     ]
+
+
+def to_wait_for(words: Sequence[str], environ: Mapping[str, str]) -> list[Entry]:
+    """As `named`, less the jobs that have ended and have been run again under the same name."""
+    entries, ids = named(words, environ), set(words)
+    latest = {e.record.name: e.record for e in sorted(entries, key=lambda e: e.record.submitted)}
+    older = [
+        e for e in entries if e.record != latest[e.record.name] and not ids & {e.id, e.record.id}
+    ]
+    over = {e for e, job in zip(older, look(older, environ), strict=True) if job.state in ENDED}
+    return [entry for entry in entries if entry not in over]
 
 
 def await_jobs(
@@ -91,14 +105,18 @@ def stop_jobs(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]
     live = {entry: job for entry, job in jobs if job.state not in ENDED}
     # Without its row, we cannot tell that the id is still this job's.
     unknown = [live.pop(entry) for entry in list(live) if live[entry].state == "unknown"]
-    for entry in live:
-        with contextlib.suppress(OSError):
-            os.makedirs(entry.results, exist_ok=True)
-            open(f"{entry.results}/stopped", "w").close()
-        if entry.record.kind == "run":
-            send_signal(Process(entry.record.pid, entry.record.started), signal.SIGTERM)
-    if ids := [entry.id for entry in live if entry.record.kind == "slurm"]:
-        scancel(ids, environ)
+    with contextlib.ExitStack() as unless_stopped:
+        for entry in live:
+            with contextlib.suppress(OSError):
+                os.makedirs(entry.results, exist_ok=True)
+                open(f"{entry.results}/stopped", "x").close()
+                if entry.record.kind == "slurm":
+                    unless_stopped.callback(os.unlink, f"{entry.results}/stopped")
+            if entry.record.kind == "run":
+                send_signal(Process(entry.record.pid, entry.record.started), signal.SIGTERM)
+        if ids := [entry.id for entry in live if entry.record.kind == "slurm"]:
+            scancel(ids, environ)
+        unless_stopped.pop_all()
     if unknown:
         others = f"; {len(live)} others were stopped" if live else ""
         problem = f"cannot stop job {unknown[0].id}: {unknown[0].detail}{others}"
@@ -110,42 +128,56 @@ def _has_status(entry: Entry) -> bool:
     return os.path.exists(f"{entry.results}/status")
 
 
-def _state(
-    entry: Entry, row: Row | None, accounted: str | None, trouble: str
-) -> tuple[State | None, str]:
-    """None for a job that has ended, in some way that its files will tell."""
+def _detached(entry: Entry) -> Job:
     record = entry.record
-    if record.kind == "run":
-        if _has_status(entry):
-            return None, ""
+    if not _has_status(entry):
         if record.host != os.uname().nodename:
-            return "unknown", f"its driver is on {record.host}; ask there"
-        alive = is_alive(Process(record.pid, record.started))
-        return ("running", f"pid {record.pid}") if alive else (None, "")
-    if trouble:
-        return "unknown", trouble
-    if not row and accounted not in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED"):
-        return None, accounted or ""
-    state, reason = row or Row(str(accounted))
-    if state in _FINAL:
-        return None, state
-    detail = state if reason in ("None", "") else f"{state} ({reason})"
-    return "running" if state in ("RUNNING", "COMPLETING", "SUSPENDED") else "pending", detail
+            return _job(entry, "unknown", f"its driver is on {record.host}; ask there")
+        if is_alive(Process(record.pid, record.started)):
+            return _job(entry, "running", f"pid {record.pid}")
+    return _ended(entry)
 
 
-def _describe(entry: Entry, state: State | None, detail: str) -> Job:
-    status, cause = None, ""
-    if not state:
-        written = read_text(f"{entry.results}/status")
-        status = int(written) if written.isdigit() else 0 if detail == "COMPLETED" else None
-        if detail == "CANCELLED" or os.path.exists(f"{entry.results}/stopped"):
-            state, status = "cancelled", status or 128 + signal.SIGTERM
-        elif status == 0 and detail in ("COMPLETED", ""):
-            state = "completed"
-        else:
-            first = first_cause(entry.results)
-            state, cause = "failed", describe_cause(first) if first else ""
-            detail = detail or ("" if status else "it left no status")
-            status = status or LAUNCH_FAILED
-    record = entry.record
-    return Job(entry.id, record.name, state, status, detail, cause, record.folder, entry.log)
+def _in_slurm(entry: Entry, queue: Queue, accounts: Mapping[str, str]) -> Job:
+    if queue.trouble:
+        return _job(entry, "unknown", queue.trouble)
+    if not (row := queue.rows.get((entry.id, mark_of(entry.record.folder)))):
+        accounted = accounts.get(entry.id, "")
+        if accounted in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED"):
+            return _job(entry, "unknown", f"sacct says {accounted}, but squeue does not list it")
+        return _ended(entry, accounted)
+    if row.state in _FINAL:
+        return _ended(entry, row.state)
+    detail = row.state if row.reason in ("None", "") else f"{row.state} ({row.reason})"
+    has_nodes = row.state in ("RUNNING", "COMPLETING", "SUSPENDED")
+    return _job(entry, "running" if has_nodes else "pending", detail)
+
+
+def _ended(entry: Entry, in_slurm: str = "") -> Job:
+    """Its files tell how, together with Slurm's last state for it if that is known."""
+    written = read_text(f"{entry.results}/status")
+    status = int(written) if written.isdigit() else None
+    if (in_slurm == "COMPLETED" and not status) or (status == 0 and not in_slurm):
+        return _job(entry, "completed", in_slurm, 0)
+    if in_slurm == "CANCELLED" or os.path.exists(f"{entry.results}/stopped"):
+        return _job(entry, "cancelled", in_slurm, status or 128 + signal.SIGTERM)
+    if not (in_slurm or os.path.isdir(entry.record.folder)):
+        return _job(entry, "gone", "its folder has been removed")
+    detail = in_slurm or ("" if status else "it left no status")
+    return _job(entry, "failed", detail, status or LAUNCH_FAILED, first_cause(entry.results))
+
+
+def _job(
+    entry: Entry, state: State, detail: str, status: int | None = None, cause: Cause | None = None
+) -> Job:
+    return Job(
+        id=entry.id,
+        name=entry.record.name,
+        state=state,
+        status=status,
+        detail=detail,
+        cause=cause_fields(cause),
+        report=describe_cause(cause) if cause else "",
+        folder=entry.record.folder,
+        log=entry.log,
+    )

@@ -67,7 +67,7 @@ def _site(spec: SubmitSpec) -> Site:
 def _with_job_file(spec: SubmitSpec) -> tuple[SubmitSpec, list[Role]]:
     spec.check()
     path = spec.words[0]
-    if not path.lower().endswith(".toml"):
+    if not spec.is_job_file:
         if spec.only:
             raise LaunchError("--only picks a role of a job file, such as job.toml; drop it")
         return spec, []

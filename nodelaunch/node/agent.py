@@ -14,6 +14,7 @@ from nodelaunch.node.preload import Preload
 from nodelaunch.node.results import leave_result
 from nodelaunch.node.rounds import Rounds
 from nodelaunch.node.runtime import Runtime, run_with_runtime
+from nodelaunch.node.sharedprogress import share_progress
 from nodelaunch.node.supervisor import Supervisor
 from nodelaunch.report.outcome import Cause, Outcome
 
@@ -27,6 +28,8 @@ def run_agent(
 
     def supervise(runtime: Runtime) -> int:
         node = Node(job, runtime)
+        if job.shares_progress_by_file:
+            share_progress(node)
         rounds = make_rounds(node)
         return _run_job(node, rounds, make_audience(node, rounds))
 

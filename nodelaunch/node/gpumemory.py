@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping
 
-from nodelaunch.host.asking import ask
+from nodelaunch.host.asking import NO_ANSWER, ask
 from nodelaunch.host.sysfs import list_folder
 from nodelaunch.node.node import Node
 
@@ -23,14 +23,16 @@ def await_gpu_memory(node: Node, pids: Collection[int]) -> None:
         node.console.warning(f"GPU memory may not be free after {patience:g} s ({why}); going on")
 
 
-def _poll(pids: Collection[int], environ: Mapping[str, str], patience: float) -> list[int]:
+def _poll(pids: Collection[int], environ: Mapping[str, str], patience: float) -> list[int] | None:
+    """Those that still hold memory; None if nvidia-smi is stuck, as it is with a wedged driver."""
     deadline = time.monotonic() + patience
-    while (holders := sorted(_holders(environ).intersection(pids))) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return holders
-
-
-def _holders(environ: Mapping[str, str]) -> set[int]:
     query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
-    names = [*list_folder("/sys/class/kfd/kfd/proc"), *ask(query, environ, None).out.split()]
-    return {int(name) for name in names if name.isdigit()}
+    while True:
+        answer = ask(query, environ, timeout=deadline + 0.5 - time.monotonic())
+        if answer.problem == NO_ANSWER:
+            return None
+        listed = {*list_folder("/sys/class/kfd/kfd/proc"), *answer.out.split()}
+        holders = [pid for pid in pids if str(pid) in listed]
+        if not holders or time.monotonic() >= deadline:
+            return holders
+        time.sleep(0.1)

@@ -15,7 +15,7 @@ from nodelaunch.host.environment import dlts_variables
 from nodelaunch.host.machine import read_machine
 from nodelaunch.host.programs import check_command
 from nodelaunch.node.files import remove_folder
-from nodelaunch.node.live import make_job_folder, state_root
+from nodelaunch.node.live import make_live_folder, name_live_folder
 from nodelaunch.node.output.logfile import make_log_folder
 from nodelaunch.node.pidfile import save_pid
 from nodelaunch.node.ports import PortClaim
@@ -24,6 +24,7 @@ from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.task import DEFAULT_PORT
 from nodelaunch.plan.values import OWN_PID
+from nodelaunch.plan.variables import WARNING_VARIABLE
 from nodelaunch.plan.world import World, find_world
 
 _FEWEST_FILES = 24
@@ -32,21 +33,25 @@ _FEWEST_FILES = 24
 class NodeJob:
     """This node's part of a job. Until it is `prepared`, it leaves no trace."""
 
-    def __init__(self, spec: Spec, environ: Mapping[str, str], led: bool = False) -> None:
-        """`led` says that a driver ties this agent to the job's others."""
+    def __init__(self, spec: Spec, environ: Mapping[str, str], driver: str | None = None) -> None:
+        """`driver` is the id of the one that ties this agent to the job's others."""
         machine = _read_machine_for(spec, environ)
         self.spec, self.machine = spec, machine
         self.world = find_world(spec, machine)
         self.front = os.getpid()
         self.id = os.urandom(4).hex()
-        shared_id = machine.environ.get("ELASTIC_RUN_ID") if spec.enable_elastic_training else None
         has_others = self.world.size > len(self.world.local_ranks)
-        alone = not (has_others or self.world.meets)
-        self.run_id = spec.rdzv_id or shared_id or (self.id if alone else "none")
-        self.state_folder = f"{state_root(machine.environ)}/{machine.host}-{self.id}"
+        submitted_as = environ.get("SLURM_JOB_ID") if WARNING_VARIABLE in environ else None
+        named = spec.rdzv_id or (spec.enable_elastic_training and environ.get("ELASTIC_RUN_ID"))
+        # Agents that nothing ties together must still agree on it.
+        own = "none" if has_others or self.world.meets else self.id
+        self.run_id = named or driver or submitted_as or own
+        self.state_folder = name_live_folder(machine.environ, self.id)
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
-        if spec.hang_timeout and has_others and not (led or self.world.meets):
+        is_deaf = spec.watches_for_hangs and has_others and not (driver or self.world.meets)
+        self.shares_progress_by_file = is_deaf and bool(submitted_as)
+        if is_deaf and not submitted_as:
             self.warnings.append(
                 "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
             )
@@ -99,7 +104,7 @@ class NodeJob:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
             os.mkdir(self.log_folder, 0o777 if spec.log_dir else 0o700)
         try:
-            make_job_folder(self.state_folder)
+            make_live_folder(self.state_folder)
             undo.callback(remove_folder, self.state_folder)
         except OSError as error:
             self.warnings.append(
@@ -110,8 +115,7 @@ class NodeJob:
 
     def _choose_log_folder(self) -> str | None:
         spec, parent = self.spec, self.spec.log_dir
-        needs_one = spec.duplicate_stdout_filters or spec.duplicate_stderr_filters
-        if not parent and (needs_one or (spec.splits_streams and not spec.enable_each_rank_log)):
+        if not parent and spec.needs_log_folder:
             parent = self.machine.environ.get("TMPDIR") or "/tmp"
         if not parent or parent == os.devnull:
             return None

@@ -42,7 +42,7 @@ class LiveJob(NamedTuple):
             write_json(f"{self.folder}/job.json", {"version": VERSION, "place": _place(), **fields})
 
 
-def state_root(environ: Mapping[str, str]) -> str:
+def _state_root(environ: Mapping[str, str]) -> str:
     # Not under TMPDIR or XDG_RUNTIME_DIR: they differ between a job and a later login.
     return os.path.abspath(environ.get("NODELAUNCH_STATE_DIR") or f"/tmp/nodelaunch-{os.getuid()}")
 
@@ -55,7 +55,7 @@ def _place() -> Sequence[str]:
 
 def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
     """This user's jobs on this host: those that run, and those that were destroyed."""
-    root, jobs = state_root(environ), []
+    root, jobs = _state_root(environ), []
     for name in list_folder(root) if is_ours(root) else ():
         with contextlib.suppress(ValueError, KeyError, TypeError):
             fields = json.loads(read_text(f"{root}/{name}/job.json"))
@@ -67,7 +67,11 @@ def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
     return jobs
 
 
-def make_job_folder(path: str) -> None:
+def name_live_folder(environ: Mapping[str, str], id: str) -> str:
+    return f"{_state_root(environ)}/{os.uname().nodename}-{id}"
+
+
+def make_live_folder(path: str) -> None:
     make_private(os.path.dirname(path))
     os.mkdir(path, 0o700)
     # Held for life: systemd-tmpfiles spares a locked folder, however long the job runs.

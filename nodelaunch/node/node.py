@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,8 @@ class Node:
         self.journal = Journal(job.log_folder, self.console, self.machine.environ)
         script = self.spec.words[0]
         self._described = LiveJob(job.id, job.state_folder, script, tag_descendants(), launchers)
-        self.ranks: Sequence[Rank] = ()  # those of the current attempt
+        self.attempt = 0  # the current one, or the last
+        self.ranks: Sequence[Rank] = ()  # its ranks
         self.end_attempt: Callable[[Cause], object] = lambda cause: None
         self.progress_elsewhere = 0.0  # when another node's ranks were last known to make any
         self.orders.forward = self._forward
@@ -38,6 +40,11 @@ class Node:
     def progress_at(self) -> float:
         """When a rank of this attempt last showed any; 0 if none has."""
         return max((rank.progress_at() for rank in self.ranks), default=0)
+
+    def hear_of_progress(self, attempt: int | None) -> None:
+        """Such news comes a beat or two late, by when another attempt may have begun."""
+        if attempt == self.attempt:
+            self.progress_elsewhere = time.monotonic()
 
     def take_stacks(self, then: Callable[[list[Stack]], object]) -> None:
         def take() -> object:

@@ -9,12 +9,11 @@ from collections.abc import Callable, Collection
 
 from nodelaunch.node.loop import Loop
 from nodelaunch.node.tree import Tree
+from nodelaunch.plan.variables import WARNING_VARIABLE
 from nodelaunch.report.outcome import Cause, signal_name
 
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-# Set by a submitted job's script: the signal that the ranks get when we get SIGWINCH.
-WARNING_VARIABLE = "NODELAUNCH_WARNING"
 _WARNING = {"USR1": signal.SIGUSR1, "USR2": signal.SIGUSR2}.get(os.getenv(WARNING_VARIABLE, ""))
 
 

@@ -10,26 +10,32 @@ from collections.abc import Mapping
 
 from nodelaunch.host.sysfs import list_folder, read_text
 from nodelaunch.node.files import write_json
+from nodelaunch.plan.variables import RESULT_FOLDER
 from nodelaunch.report.outcome import Cause
 from nodelaunch.report.runrecord import VERSION, cause_fields
 from nodelaunch.report.secrets import redact_fields
 
-RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
+# How well a result explains the job's end. File names sort by it, as slurm/script.py expects.
+_AGREED, _FAILURE, _LOST_PEER, _SIGNAL, _SUCCESS = range(5)
 
 
 def leave_result(environ: Mapping[str, str], cause: Cause | None, agreed: bool = False) -> None:
-    """For the batch script and `status`.
-
-    The names sort by how well they explain the job's end: what its nodes have agreed on, then
-    failures in order of time, then errors about a lost peer, signals, and success.
-    """
+    """For the batch script and `status`. `agreed` says that the job's nodes have agreed on it."""
     if folder := environ.get(RESULT_FOLDER):
-        worth = 4 if not cause else 3 if cause.kind == "signal" else 2 if cause.secondhand else 1
         when, status = (cause.time, cause.status) if cause else (time.time(), 0)
-        name = f"result-{0 if agreed else worth}-{when:.3f}-{status}-{os.uname().nodename}.json"
+        worth = _AGREED if agreed else _worth(cause)
+        name = f"result-{worth}-{when:.3f}-{status}-{os.uname().nodename}.json"
         fields = {"version": VERSION, "cause": cause_fields(cause)}
         with contextlib.suppress(OSError):
             write_json(f"{folder}/{name}", redact_fields(fields, environ))
+
+
+def _worth(cause: Cause | None) -> int:
+    if not cause:
+        return _SUCCESS
+    if cause.kind == "signal":
+        return _SIGNAL
+    return _LOST_PEER if cause.secondhand else _FAILURE
 
 
 def first_cause(folder: str) -> Cause | None:

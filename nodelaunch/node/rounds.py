@@ -7,10 +7,10 @@ import time
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.node.health import check_health
 from nodelaunch.node.node import Node
-from nodelaunch.node.results import RESULT_FOLDER
 from nodelaunch.plan import restarts
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.restarts import Failure
+from nodelaunch.plan.variables import RESULT_FOLDER
 from nodelaunch.report.outcome import Cause, Outcome
 
 
@@ -26,7 +26,7 @@ class Rounds:
         # Whether word of another node's failure can come at all. In a submitted job srun brings it.
         self.has_peers = node.job.world.nodes > 1 and RESULT_FOLDER in node.machine.environ
         self._failures: list[Failure] = []
-        self._began = 0.0
+        self._restarts, self._began = 0, 0.0
         self._restarting = False
 
     def next_plan(self, last: Outcome | None) -> Plan | None:
@@ -36,21 +36,23 @@ class Rounds:
             self.cause = last.cause
             if not (self._restarting and last.cause) or last.survivors:
                 return None
-            self.pause_for_restart(len(self._failures), restarts.delay(node.spec, self._failures))
+            self._restarts += 1
+            self.pause_for_restart(self._restarts, restarts.delay(node.spec, self._failures))
         if problem := not node.orders.stop and check_health(node):
             raise LaunchError(problem, LAUNCH_FAILED)
         if node.orders.stop:
             self.cause = node.orders.stop
             return None
         self._began, self._restarting = time.monotonic(), False
-        return node.job.plan(len(self._failures))
+        return node.job.plan(self._restarts)
 
     def ending(self, cause: Cause | None) -> None:
         """The attempt is about to be stopped for this reason, or has succeeded."""
         if cause and cause.is_failure and self.node.spec.restarts:
-            now = time.monotonic()
-            self._failures.append(Failure.of(now, now - self._began, cause.status, cause.error))
-            self.verdict = restarts.refusal(self.node.spec, self._failures) or ""
+            spec, now = self.node.spec, time.monotonic()
+            failure = Failure.of(now, now - self._began, cause.status, cause.error)
+            self._failures = restarts.remember(spec, self._failures, failure)
+            self.verdict = restarts.refusal(spec, self._failures, self._restarts) or ""
             self._restarting = not self.verdict
 
     def grace(self) -> float:

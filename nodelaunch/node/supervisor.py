@@ -77,7 +77,8 @@ class Supervisor:
 
     def _start_ranks(self) -> None:
         node = self._node
-        node.ranks, node.end_attempt = self._ranks, self._end_attempt
+        node.attempt, node.ranks = self._plan.attempt.number, self._ranks
+        node.end_attempt = self._end_attempt
         try:
             with spare_descriptors():
                 if not (self._preload.usable and self._fork_ranks()):

@@ -73,8 +73,8 @@ class ProgressNews:
     def __init__(self, node: Node) -> None:
         self._node, self._told = node, 0.0
 
-    def take(self) -> bool:
-        """Whether our ranks have shown progress since the last call."""
+    def take(self) -> int | None:
+        """The attempt whose ranks have shown progress since the last call, if any."""
         before = self._told
         self._told = self._node.progress_at() if self._node.spec.watches_for_hangs else 0
-        return self._told > before
+        return self._node.attempt if self._told > before else None

@@ -9,18 +9,12 @@ from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.variables import OF_A_RANK
 
 PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW")
 _LONGEST = 128 << 10  # Linux's limit for one variable
 _REFERENCE = r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))"
-# What a launcher or a scheduler tells one rank about itself. It must not reach another job.
-OF_A_RANK = (
-    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
-    r"|\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
-    r"|(SLURM|SLURMD|SRUN|PMI|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING)"
-)
-# A dump of a whole environment holds those, and these of one login.
+# A dump of a whole environment holds those of a rank, and these of one login.
 _OF_A_LOGIN = r"(SSH|XDG_SESSION)_\w+|_|PWD|OLDPWD|HOME|HOSTNAME|SHLVL|USER|LOGNAME|TERM|DISPLAY"
 
 

@@ -81,10 +81,15 @@ def plan_meeting(spec: Spec, world: World) -> Meeting:
     )
 
 
-def _node_range(spec: Spec, world: World) -> tuple[int, int]:
-    least, most = spec.nnodes or (world.nodes, world.nodes)
+def fewest_nodes(spec: Spec, named: int) -> int:
     if spec.enable_elastic_training:  # where -1 means no bound
-        least = max(spec.min_elastic_nodes or 1, 1)
+        return max(spec.min_elastic_nodes or 1, 1)
+    return spec.nnodes[0] if spec.nnodes else named
+
+
+def _node_range(spec: Spec, world: World) -> tuple[int, int]:
+    least, most = fewest_nodes(spec, world.nodes), spec.nnodes[1] if spec.nnodes else world.nodes
+    if spec.enable_elastic_training:
         most = max(spec.max_elastic_nodes or 0, 0) or most
         if least > most:
             raise LaunchError(f"--min_elastic_nodes is {least}, but the most is {most}; lower it")

@@ -12,6 +12,7 @@ from nodelaunch.wording import counted
 
 EARLY = 30.0  # a failure so soon after the start may well be a fault of the start itself
 _FREE_REPEATS = 2
+_MOST_REPEATS = 40  # by when the delay is at its longest
 _FIRST_DELAY = 0.25
 
 
@@ -27,14 +28,20 @@ class Failure(NamedTuple):
         return Failure(time, lasted, status, f"{status} {last_line}")
 
 
-def refusal(spec: Spec, failures: Sequence[Failure]) -> str | None:
-    """Why the last of these failures ends the job, if it does."""
+def remember(spec: Spec, failures: Sequence[Failure], new: Failure) -> list[Failure]:
+    """With the new one, and without those that can no longer matter."""
+    older, recent = failures[:-_MOST_REPEATS], failures[-_MOST_REPEATS:]
+    return [*(f for f in older if f.time > new.time - spec.restart_window), *recent, new]
+
+
+def refusal(spec: Spec, failures: Sequence[Failure], restarts: int) -> str | None:
+    """Why the last of these failures ends a job that has had so many restarts, if it does."""
     last = failures[-1]
     if last.status in (spec.no_restart_codes or ()):
         return f"status {last.status} is one of --no_restart_codes"
     window = spec.restart_window
-    recent = [f for f in failures if not window or f.time > last.time - window]
-    if len(recent) > spec.restarts:
+    used = sum(f.time > last.time - window for f in failures[:-1]) if window else restarts
+    if used >= spec.restarts:
         period = f" within {window:g} s" if window else ""
         return f"--max_restarts allows {counted(spec.restarts, 'restart')}{period}"
     return None
@@ -43,6 +50,7 @@ def refusal(spec: Spec, failures: Sequence[Failure]) -> str | None:
 def delay(spec: Spec, failures: Sequence[Failure]) -> float:
     """Doubles while the job keeps failing early and in the same way."""
     likeness = failures[-1].likeness
-    run = takewhile(lambda f: f.likeness == likeness and f.lasted < EARLY, reversed(failures[-40:]))
+    latest = reversed(failures[-_MOST_REPEATS:])
+    run = takewhile(lambda f: f.likeness == likeness and f.lasted < EARLY, latest)
     repeats = len(list(run)) - _FREE_REPEATS
     return min(_FIRST_DELAY * 2.0 ** (repeats - 1), spec.restart_backoff) if repeats > 0 else 0

@@ -59,7 +59,7 @@ class Spec(Options):
     )
     role = _world.value("NAME", str, "default", "The ranks' ROLE_NAME.", pet=True)
     dry_run = _world.switch("Show what would run where, and start nothing.")
-    json = _world.switch("With --dry_run: as JSON.")
+    json = _world.switch("Print as JSON: the plan of --dry_run, or a submitted job.")
 
     module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
     no_python = _program.switch("Run the script itself, as a program.", pet=True)
@@ -290,6 +290,12 @@ class Spec(Options):
         return any(any(choice.values()) for choice in (self.tee, self.redirects) if choice)
 
     @property
+    def needs_log_folder(self) -> bool:
+        """Even if no --log_dir names one."""
+        duplicates = bool(self.duplicate_stdout_filters or self.duplicate_stderr_filters)
+        return duplicates or (self.splits_streams and not self.enable_each_rank_log)
+
+    @property
     def watches_for_hangs(self) -> bool:
         return bool(self.hang_timeout or self.first_progress_timeout)
 
@@ -325,6 +331,8 @@ class Spec(Options):
             idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
         if not self.log_max_size:
             idle.add("log_keep")
+        if not (self.log_dir or self.enable_each_rank_log or self.needs_log_folder):
+            idle.add("log_max_size")
         return [f"--{name}" for name in self.given if name in idle]
 
     def check(self) -> None:
@@ -336,11 +344,14 @@ class Spec(Options):
                 raise LaunchError(
                     f"{self.spelled(first)} and {self.spelled(second)} {why}; drop one"
                 )
-        if self.json and not self.dry_run:
-            raise LaunchError("--json shows a plan; add --dry_run")
+        self._check_json()
         most = self.nnodes[1] if self.nnodes else 1
         if self.standalone and most > 1:
             raise LaunchError(f"--standalone is one node, but --nnodes allows {most}; drop one")
+
+    def _check_json(self) -> None:
+        if self.json and not self.dry_run:
+            raise LaunchError("--json shows a plan; add --dry_run")
 
 
 _CONFLICTS = (

@@ -75,6 +75,10 @@ class SubmitSpec(Spec):
     container_args = _container.value("'ARGS'", values.shell_words, None, "More for the runtime.")
 
     @property
+    def is_job_file(self) -> bool:
+        return self.words[0].lower().endswith(".toml")
+
+    @property
     def gpus(self) -> int | None:
         """How many GPUs each node is asked for, by either flag."""
         counts = re.findall(r"(?:^|,)gpu(?::[^:,]+)??(?::([0-9]{1,9}))?(?=,|$)", self.gres or "")
@@ -97,5 +101,10 @@ class SubmitSpec(Spec):
             if option.partition("=")[0] in ("--array", "--clusters", "--cluster"):
                 fix = "use --array" if "array" in option else "set SLURM_CLUSTERS instead"
                 raise LaunchError(f"with --sbatch_arg={option}, the job could not be found; {fix}")
-        if self.json:
-            raise LaunchError("submit has no plan to show as JSON; use --script_only")
+        for_a_container = self.mount or self.container_args or self.container_runtime
+        if for_a_container and not (self.container or self.is_job_file):
+            raise LaunchError("--mount and the --container_ flags need --container IMAGE")
+
+    def _check_json(self) -> None:
+        if self.json and (self.script_only or self.dry_run or self.wait):
+            raise LaunchError("--json prints the job that was submitted, and nothing else; drop it")

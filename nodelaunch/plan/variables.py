@@ -1,4 +1,4 @@
-"""The variables that are the same for all of a node's ranks."""
+"""The variables that describe a job to its agents and ranks."""
 
 from __future__ import annotations
 
@@ -6,10 +6,22 @@ from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import World
 
+# A batch script or a detached run tells its agents where to leave their results.
+RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
+# A batch script tells them which signal the ranks get when the agents get SIGWINCH.
+WARNING_VARIABLE = "NODELAUNCH_WARNING"
+# What a launcher or a scheduler tells one rank about itself. It must not reach another job.
+OF_A_RANK = (
+    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
+    r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING)"
+)
+
 
 def shared_variables(
     spec: Spec, machine: Machine, world: World, run_id: str, restarts: int
 ) -> dict[str, str]:
+    """Those that are the same for all of a node's ranks."""
     values = {
         "MASTER_ADDR": world.master_addr,
         "MASTER_PORT": world.master_port,

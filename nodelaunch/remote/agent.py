@@ -60,7 +60,9 @@ class Visit:
         self._claim.release()
         spec = Spec.from_argv(request["argv"])
         job = NodeJob(
-            spec.replace(node_rank=request["tokens"].index(self._token)), environ, led=True
+            spec.replace(node_rank=request["tokens"].index(self._token)),
+            environ,
+            driver=request["id"],
         )
         make_rounds = rounds_for(job)
         if spec.dry_run:

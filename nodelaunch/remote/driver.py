@@ -7,13 +7,13 @@ from collections import deque
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.node.channel import Message
 from nodelaunch.node.runtime import Runtime
-from nodelaunch.plan.meeting import BUILT_IN
+from nodelaunch.plan.meeting import BUILT_IN, fewest_nodes
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.frames import Frame
-from nodelaunch.remote.hatch import Hatch
 from nodelaunch.remote.link import beat_interval
 from nodelaunch.remote.relay import Relay
+from nodelaunch.remote.stackrequests import StackRequests
 from nodelaunch.report.hang import Stack, describe_stacks
 from nodelaunch.report.hosts import describe_hosts
 from nodelaunch.report.outcome import Cause
@@ -37,11 +37,12 @@ class Driver:
         self._doom: Cause | None = None  # why they cannot go on, though they would wait
         self._named: set[Peer] = set()
         self._said: deque[str] = deque(maxlen=256)
-        self._hang: Cause | None = None
-        self._progressed = self._running = False
+        self._hang: tuple[int, Cause] | None = None  # with its attempt
+        self._progressed: int | None = None  # the attempt that has, since the last beat
+        self._running = False
         self._beat()
 
-    def run(self, hatch: Hatch) -> Cause | None:
+    def run(self, requests: StackRequests) -> Cause | None:
         fleet, orders = self._fleet, self._orders
         fleet.on_frame, fleet.on_closed = self._on_frame, self._on_closed
         orders.on_stop.append(self._pass_on_stop)
@@ -52,14 +53,15 @@ class Driver:
             if peer.closed:
                 self._on_closed(peer)
         while fleet.open:
-            self._loop.run_until(lambda: not fleet.open or self._hang or hatch.asked)
+            self._loop.run_until(lambda: not fleet.open or self._hang or requests.asked)
             if self._hang:
-                cause = self._hang._replace(error=self._gather_stacks())
-                fleet.send({"is": "hung", "cause": cause})
+                attempt, cause = self._hang
+                cause = cause._replace(error=self._gather_stacks())
+                fleet.send({"is": "hung", "attempt": attempt, "cause": cause})
                 self._hang = None
-            elif hatch.asked:
-                hatch.asked = False
-                hatch.answer(self._gather_stacks())
+            elif requests.asked:
+                requests.asked = False
+                requests.answer(self._gather_stacks())
         self._running = False
         return self._final_cause()
 
@@ -107,16 +109,16 @@ class Driver:
             self._relay.show(peer, frame.fd, frame.output)
             return
         kind, cause = message["is"], Cause.from_json(message.get("cause"))
-        if kind == "ping":
-            self._progressed |= message["progressed"]
+        if kind == "ping" and message["progressed"] is not None:
+            self._progressed = max(self._progressed or 0, message["progressed"])
         elif kind == "say":
             self._say(peer, message["level"], message["text"])
         elif kind == "starting" and message["attempt"] > self._attempt:
             if self._cause:
                 self._console.error(describe_cause(self._cause))
             self._attempt, self._cause = message["attempt"], None
-        elif kind == "hung":
-            self._hang = self._hang or cause
+        elif kind == "hung" and cause:
+            self._hang = self._hang or (message["attempt"], cause)
         elif kind == "ending" and cause and message["attempt"] == self._attempt:
             self._consider(cause, peer)
         elif kind == "result":
@@ -142,12 +144,9 @@ class Driver:
     def _go_on_without(self, peer: Peer, cause: Cause) -> None:
         """Nobody will start a replacement, so the agents need not wait for one."""
         spec, peers = self._spec, self._fleet.peers
-        least = spec.nnodes[0] if spec.nnodes else len(peers)
-        if spec.enable_elastic_training:
-            least = spec.min_elastic_nodes or 1
         left = sum(not (other.closed or "result" in other.said) for other in peers)
         had_store = peer is peers[0] and spec.rdzv_backend in BUILT_IN and not spec.rdzv_endpoint
-        if (had_store or left < max(least, 1)) and not self._doom:
+        if (had_store or left < fewest_nodes(spec, len(peers))) and not self._doom:
             self._doom, self._relay.stopping = cause, True
             self._stop_agents(cause)
 
@@ -167,7 +166,7 @@ class Driver:
 
     def _say(self, peer: Peer, level: str, text: str) -> None:
         """Every host says much the same, so one speaks for all."""
-        if level == "info" or text.startswith("warning: restart"):
+        if level == "info":
             is_news = peer is next((peer for peer in self._fleet.peers if not peer.closed), None)
         else:
             is_news = text not in self._said
@@ -199,7 +198,7 @@ class Driver:
     def _beat(self) -> None:
         self._loop.after(self._interval, self._beat)
         self._fleet.send({"is": "ping", "progressed": self._progressed})
-        self._progressed = False
+        self._progressed = None
         if self._running and not self._relay.is_paused():
             for peer in self._fleet.peers:
                 if not peer.closed:

@@ -38,7 +38,16 @@ def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:
         hosts = parse_host_list(allocation, "SLURM_JOB_NODELIST")
     else:
         hosts = [Host("localhost")]
-    return select_hosts(spec, hosts)
+    hosts = select_hosts(spec, hosts)
+    if spec.standalone and len(hosts) > 1:
+        raise LaunchError(f"--standalone is one node, but there are {len(hosts)} hosts; drop it")
+    names_another = any(host.name == spec.master_addr for host in hosts[1:])
+    if names_another and "master_addr" in spec.given and not spec.rdzv_endpoint:
+        raise LaunchError(
+            f"--master_addr is {spec.master_addr}, but rank 0 runs on the first host, "
+            f"{hosts[0].name}; drop the flag, or name {spec.master_addr} first"
+        )
+    return hosts
 
 
 def is_this_host(host: Host) -> bool:

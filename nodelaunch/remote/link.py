@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import signal
-import time
 from collections.abc import Sequence
 
 from nodelaunch.errors import LAUNCH_FAILED
@@ -18,7 +17,7 @@ from nodelaunch.node.watchdog import ProgressNews
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.remote.frames import frame_message, frame_output
 from nodelaunch.report.outcome import Cause, Outcome
-from nodelaunch.report.secrets import redact_fields
+from nodelaunch.report.secrets import redact, redact_fields
 from nodelaunch.report.text import describe_attempts, describe_survivors, fates
 
 
@@ -51,13 +50,16 @@ class Link(Audience):
         super().starting(plan, is_first)
 
     def hung(self, cause: Cause) -> None:
-        self._send("hung", cause=cause)  # the driver adds every host's stacks, and says it back
+        # The driver adds every host's stacks, and says it back.
+        self._send("hung", attempt=self._attempt, cause=cause)
 
     def ending(self, cause: Cause | None) -> None:
         self._send("ending", attempt=self._attempt, cause=cause)
 
     def ended(self, outcome: Outcome) -> None:
-        self._send("ended", fates=fates(outcome.ranks))
+        environ = self._node.machine.environ
+        told = fates(outcome.ranks, outcome.cause).items()
+        self._send("ended", fates={redact(fate, environ): ranks for fate, ranks in told})
         if outcome.survivors:
             self._node.console.error(describe_survivors(outcome.survivors))
 
@@ -78,7 +80,7 @@ class Link(Audience):
         self._silence += interval  # counted in beats, so that our own pause is not held against it
         if self._silence > self._lost_timeout:
             self._lose_driver()
-        if (progressed := self._progress.take()) or not self._outlet.backlog:
+        if (progressed := self._progress.take()) is not None or not self._outlet.backlog:
             self._send("ping", progressed=progressed)
 
     def _lose_driver(self) -> None:
@@ -95,15 +97,15 @@ class Link(Audience):
         cause = Cause.from_json(message.get("cause"))
         if message.get("to", self._token) != self._token:
             return
-        if kind == "ping" and message["progressed"]:
-            node.progress_elsewhere = time.monotonic()
+        if kind == "ping":
+            node.hear_of_progress(message["progressed"])
         elif kind == "signal":
             node.orders.obey(signal.Signals(message["signal"]))
         elif kind == "hold":
             self._outlet.hold(message["on"])
         elif kind == "stacks":
             node.take_stacks(lambda stacks: self._send("stacks", stacks=stacks))
-        elif kind == "hung" and cause:
+        elif kind == "hung" and cause and message["attempt"] == node.attempt:
             node.end_attempt(cause)
         elif kind == "interrupt":
             self._rounds.interruption = self._rounds.interruption or cause

@@ -21,6 +21,7 @@ from nodelaunch.remote.transports import ssh_options
 from nodelaunch.report.hosts import folded
 
 _HINTS = {
+    "--venv_script ": "check that file on the host",
     "Host key verification failed": "connect once by hand, to accept its key",
     "Permission denied (": "ssh must get in without a password, by a key or an agent",
     "No module named 'nodelaunch": "install nodelaunch there, or name an interpreter with --python",
@@ -40,7 +41,7 @@ class Preflight:
         self._awaited: set[Peer] = set()
         self._kind = ""
 
-    def run(self, settings: Sequence[Setting]) -> None:
+    def run(self, id: str, settings: Sequence[Setting]) -> None:
         """Returns once every host has its plan, and is ready to start."""
         spec, fleet, peers = self._spec, self._fleet, self._fleet.peers
         fleet.on_frame = lambda peer, _: self._strike_off(peer)
@@ -59,7 +60,7 @@ class Preflight:
             address, port = self._choose_master()
             agent = agent.replace(master_addr=address, master_port=port)
         argv = agent.replace(dry_run=1 if spec.dry_run else None).argv()
-        fleet.send({"is": "plan", "argv": argv, "tokens": [peer.token for peer in peers]})
+        fleet.send({"is": "plan", "id": id, "argv": argv, "tokens": [peer.token for peer in peers]})
         self._gather("ready", peers)
 
     def _choose_master(self) -> tuple[str, int]:

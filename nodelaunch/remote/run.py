@@ -8,14 +8,14 @@ import os
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
 from nodelaunch.node.files import remove_folder
-from nodelaunch.node.live import LiveJob, make_job_folder, state_root
+from nodelaunch.node.live import LiveJob, make_live_folder, name_live_folder
 from nodelaunch.node.results import leave_result
 from nodelaunch.node.runtime import Runtime, run_with_runtime
 from nodelaunch.remote.driver import Driver
 from nodelaunch.remote.fleet import Fleet
-from nodelaunch.remote.hatch import Hatch
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.remote.preflight import Preflight, Stopped
+from nodelaunch.remote.stackrequests import StackRequests
 from nodelaunch.remote.transports import PROGRAMS
 from nodelaunch.report.outcome import Cause
 from nodelaunch.report.plans import show_plan
@@ -28,27 +28,32 @@ def run_fleet(launch: Launch) -> int:
         problem = f"--launcher {spec.launcher} needs {program}, which is not on PATH"
         raise LaunchError(f"{problem}; install it, or choose another launcher", NOT_FOUND)
     id = os.urandom(4).hex()
-    folder = f"{state_root(environ)}/{os.uname().nodename}-{id}"
+    folder = name_live_folder(environ, id)
 
     def drive(runtime: Runtime) -> int:
         LiveJob(id, folder, spec.words[0], None, runtime.launchers).save()
-        cause = _drive(launch, runtime, folder)
+        cause = _drive(launch, runtime, id, folder)
         leave_result(environ, cause)
         return cause.status if cause else 0
 
     with contextlib.ExitStack() as undo:
-        make_job_folder(folder)
+        try:
+            make_live_folder(folder)  # unlike an agent, the driver cannot do without
+        except OSError as error:
+            problem = f"cannot use {os.path.dirname(folder)} ({error.strerror})"
+            fix = "name another folder in NODELAUNCH_STATE_DIR"
+            raise LaunchError(f"{problem}; {fix}", LAUNCH_FAILED) from None
         undo.callback(remove_folder, folder)
         secrets = {**environ, **{setting.name: setting.value for setting in launch.settings}}
         return run_with_runtime(drive, spec, secrets, undo)
 
 
-def _drive(launch: Launch, runtime: Runtime, folder: str) -> Cause | None:
+def _drive(launch: Launch, runtime: Runtime, id: str, folder: str) -> Cause | None:
     spec, console, orders = launch.spec, runtime.console, runtime.orders
     fleet = Fleet(launch, runtime, folder)
     driver = Driver(spec, fleet, runtime)
     try:
-        Preflight(spec, fleet, runtime).run(launch.settings)
+        Preflight(spec, fleet, runtime).run(id, launch.settings)
     except (LaunchError, Stopped, OSError) as error:
         status = error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
         refusal = orders.stop or Cause.now("launch", status, str(error))
@@ -65,7 +70,7 @@ def _drive(launch: Launch, runtime: Runtime, folder: str) -> Cause | None:
     ranks_in_all = counted(sum(answer["ranks"] for answer in answers), "rank")
     console.info(f"{ranks_in_all} on {counted(len(answers), 'host')}, by {spec.launcher}")
     launch.on_start()
-    cause = driver.run(Hatch(folder, runtime.loop))
+    cause = driver.run(StackRequests(folder, runtime.loop))
     fleet.close(patience=0 if any("result" not in peer.said for peer in fleet.peers) else 5)
     if cause:
         console.catch_up(orders)

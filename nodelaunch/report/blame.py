@@ -74,11 +74,9 @@ def _error_text(rank: RankEnd) -> str:
     if words.text and rank.stdout_time < rank.stderr_time - _CHATTER:
         return words.text
     printed = last_words(rank.stdout).text
-    return (
-        f"{words.text}\nand on stdout:\n{printed}"
-        if words.text and printed
-        else words.text or printed
-    )
+    if not printed:
+        return words.text
+    return f"{words.text}\nand on stdout:\n{printed}" if words.text else f"on stdout:\n{printed}"
 
 
 def _is_last_act(rank: RankEnd) -> bool:

@@ -18,7 +18,7 @@ def name_hosts(names: Sequence[str]) -> str:
 def folded(texts: Mapping[str, str]) -> str:
     groups: dict[str, list[str]] = {}
     for host, text in texts.items():
-        groups.setdefault(re.sub(rf"\b{re.escape(host)}\b", "HOST", text), []).append(host)
+        groups.setdefault(re.sub(rf"\b{re.escape(host)}\b", "<host>", text), []).append(host)
     lines = (f"  {name_hosts(h)}: {text if h[1:] else texts[h[0]]}" for text, h in groups.items())
     return "\n".join(lines)
 

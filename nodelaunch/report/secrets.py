@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nodelaunch.report.outcome import Cause
+
 _MARKS = ("TOKEN", "SECRET", "PASSW", "PASSPHRASE", "CREDENTIAL", "APIKEY", "PRIVATE")
 _WORDS = {"KEY", "PASS", "AUTH", "PAT", "COOKIE", "JWT", "DSN", "WEBHOOK"}
+_FIXED = {"event", "kind", "level", "state"}
 
 
 def is_secret(name: str) -> bool:
@@ -27,14 +30,16 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
 
 
 def redact_fields(value: object, environ: Mapping[str, str]) -> object:
-    """The same for every string in a JSON value."""
+    """The same for a JSON value, but for the fixed words that programs act on."""
     secrets = {name: text for name, text in environ.items() if is_secret(name) or "@" in text}
 
     def walk(value: object) -> object:
         if isinstance(value, str):
             return redact(value, secrets)
+        if isinstance(value, Cause):
+            return [value.kind, *map(walk, value[1:])]
         if isinstance(value, dict):
-            return {name: walk(field) for name, field in value.items()}
+            return {name: item if name in _FIXED else walk(item) for name, item in value.items()}
         return [walk(item) for item in value] if isinstance(value, list | tuple) else value
 
     return walk(value)

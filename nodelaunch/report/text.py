@@ -13,7 +13,7 @@ from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.spec import Spec
 from nodelaunch.report.blame import failed_by_itself, lost_peer
 from nodelaunch.report.lastwords import last_words
-from nodelaunch.report.outcome import Cause, Outcome, RankEnd, describe_exit
+from nodelaunch.report.outcome import Cause, Outcome, RankEnd, describe_exit, status_of
 from nodelaunch.report.secrets import is_secret
 from nodelaunch.wording import endpoint
 
@@ -82,23 +82,27 @@ def describe_attempts(attempts: Sequence[Outcome]) -> str:
 def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:
     """One line for all the ranks that are not the cause."""
     rest = [rank for rank in ranks if (rank.rank, rank.pid) != (cause.rank, cause.pid)]
-    return "; ".join(f"{name_ranks(numbers)} {fate}" for fate, numbers in fates(rest).items())
+    return "; ".join(
+        f"{name_ranks(numbers)} {fate}" for fate, numbers in fates(rest, cause).items()
+    )
 
 
-def fates(ranks: Sequence[RankEnd]) -> dict[str, list[int]]:
+def fates(ranks: Sequence[RankEnd], cause: Cause | None) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     for rank in ranks:
-        found.setdefault(_fate(rank), []).append(rank.rank)
+        found.setdefault(_fate(rank, cause), []).append(rank.rank)
     return found
 
 
-def _fate(rank: RankEnd) -> str:
+def _fate(rank: RankEnd, cause: Cause | None) -> str:
     if rank.code is None:
         return "did not end"
     if signal.SIGKILL in rank.sent:
         return "did not stop in time and got SIGKILL from nodelaunch"
     if rank.code and lost_peer(rank):
         return "followed with errors about a lost peer"
+    if cause and cause.kind == "signal" and status_of(rank.code) == cause.status:
+        return "stopped when told to"  # maybe not by us: Slurm signals every process of a step
     if failed_by_itself(rank):
         said = last_words(rank.stderr).last_line[:200]
         return f"also failed ({said or describe_exit(rank.code)})"

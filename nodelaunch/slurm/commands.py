@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.asking import Answer, ask
-from nodelaunch.plan.envfile import OF_A_RANK
+from nodelaunch.plan.variables import OF_A_RANK
 
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+_OF_THE_PARENT = rf"{OF_A_RANK}|(SRUN|PMI)_\w+|ROLE_NAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
 
 
 class Refused(LaunchError):
@@ -60,6 +61,7 @@ def squeue(environ: Mapping[str, str]) -> Queue:
 def sacct(ids: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """The state in the newest record of each, where the site keeps any."""
     options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
+    options.append(f"--user={os.getuid()}")
     lines = _ask(["sacct", *options, f"--jobs={','.join(ids[-2000:])}"], environ).out.splitlines()
     return {id: state.partition(" ")[0] for id, _, state in (line.partition("|") for line in lines)}
 
@@ -71,7 +73,7 @@ def scancel(ids: Sequence[str], environ: Mapping[str, str]) -> None:
 
 def _without_parent(environ: Mapping[str, str]) -> dict[str, str]:
     """A new job inherits nothing of a surrounding one but the site's configuration."""
-    unwanted = OF_A_RANK if "SLURM_JOB_ID" in environ else r"SLURM_CPU\w*"
+    unwanted = _OF_THE_PARENT if "SLURM_JOB_ID" in environ else r"SLURM_CPU\w*"
     return {n: v for n, v in environ.items() if n in _OF_THE_SITE or not re.fullmatch(unwanted, n)}
 
 

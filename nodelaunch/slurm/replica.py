@@ -72,6 +72,7 @@ def main(role: dict[str, Any], command: list[str]) -> None:
         print(f"waiting for {other} to accept connections", file=sys.stderr)
         addresses = [await_replica(f"{folder}/{other}.{n}") for n in range(replicas)]
         env[f"NODELAUNCH_{other.upper()}_ADDRS"] = ",".join(addresses)
+    open(f"{folder}/{role['name']}.started", "w").close()
 
     if command[0] == "python":  # the one that the job was submitted with
         command[:1] = [sys.executable, "-u"]

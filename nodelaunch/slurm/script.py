@@ -7,26 +7,28 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nodelaunch.node.orders import WARNING_VARIABLE
-from nodelaunch.node.results import RESULT_FOLDER
 from nodelaunch.plan.roles import Role
 from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.plan.variables import RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
 _PREAMBLE = """\
 # Written by nodelaunch submit. Quoted text is meant literally, and traps call functions.
-# shellcheck disable=SC1003,SC1110,SC1111,SC1112,SC2016,SC2026,SC2088,SC2317
+# shellcheck disable=SC1003,SC1110,SC1111,SC1112,SC2016,SC2026,SC2034,SC2088,SC2317
 """
 _BEGIN = """\
 nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
 mkdir -p "$nl_results"
 rm -rf "$nl_results"/{status,ended,addresses} "$nl_results"/result-*.json # from before a requeue
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
-if ((${SLURM_RESTART_COUNT:-0} > nl_requeues)); then
-    echo "nodelaunch: requeued more than $nl_requeues times; giving up" >&2
-    finish 125
-fi
+fail() { # STATUS CAUSE, with no quotes in CAUSE
+    echo "nodelaunch: $2" >&2
+    printf '{"version":1,"cause":{"kind":"launch","status":%d,"summary":"%s","time":%(%s)T}}\\n' \\
+        "$1" "$2" -1 >"$nl_results/result-0-script.json"
+    finish "$1"
+}
+((${SLURM_RESTART_COUNT:-0} <= nl_requeues)) || fail 125 "requeued more than $nl_requeues times"
 """
 _SIGNALS = """\
 # Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
@@ -39,7 +41,7 @@ warn() {
     (sleep "$nl_patience" && scancel --signal=TERM "$SLURM_JOB_ID") &
     nl_timer=$!
 }
-step() { (trap : TERM; "$@"; echo $? >>"$nl_results/ended") & nl_steps+=($!); }
+step() { (trap : TERM; "${@:2}"; echo "$? $1" >>"$nl_results/ended") & nl_steps+=($!); }
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
 """
 _END = """\
@@ -49,8 +51,12 @@ while running; do # one step's end stops the rest
     sleep 0.5
 done
 [[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
-read -r nl_status <"$nl_results/ended" || nl_status=125
-
+read -r nl_status nl_role <"$nl_results/ended" || nl_status=125
+"""
+_AFTER_ROLES = """\
+echo "nodelaunch: role $nl_role has ended with status $nl_status, and the job with it" >&2
+"""
+_FINISH = """\
 if [[ $nl_warned && ! -e $nl_results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < nl_requeues)); then
     echo "nodelaunch: returning to the queue" >&2
     scontrol requeue "$SLURM_JOB_ID" && exit "$nl_status"
@@ -78,9 +84,9 @@ def render(
     """`has_folder` says that the job's folder will exist when Slurm opens the log."""
     resources = _role_resources(spec, roles) if roles else _resources(spec)
     if roles:
-        steps = [role_step(spec, site, role, roles) for role in roles]
+        steps = [f"{role.name} {role_step(spec, site, role, roles)}" for role in roles]
     else:
-        steps = [training_step(spec, site, int(resources["nodes"] or 1))]
+        steps = [f"train {training_step(spec, site, int(resources['nodes'] or 1))}"]
     images = filter(None, (spec.container, *(role.container for role in roles)))
     warning = spec.warning_signal or "USR1"
     other = "USR2" if warning == "USR1" else "USR1"
@@ -90,8 +96,10 @@ def render(
         "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
         f"nl_folder={shlex.quote(site.folder)}\n"
         f"nl_requeues={spec.requeue} nl_patience={patience:g}\n{_BEGIN}",
-        f"cd {shlex.quote(site.workdir)} || finish 125\n"
-        + "".join(f'{{\n{code}\n}} || finish "$?"\n' for code in spec.setup)
+        f"cd {shlex.quote(site.workdir)} || fail 125 'cannot enter the working directory'\n"
+        + "".join(
+            f'{{\n{code}\n}} || fail "$?" "--setup exited with code $?"\n' for code in spec.setup
+        )
         + "set +eu +o pipefail # whatever the set-up has chosen\n" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
@@ -101,8 +109,23 @@ def render(
         "trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
         "".join(f"step {step}\n" for step in steps),
         _END,
+        _after_roles(roles),
+        _FINISH,
     ]
     return "\n".join(filter(None, parts))
+
+
+def _after_roles(roles: Sequence[Role]) -> str:
+    """A job is no success if it ends while a role still waits for others."""
+    names = {role.name for role in roles}
+    lines = [
+        f'[[ $nl_status != 0 || -e $nl_results/addresses/{role.name}.started ]] ||\n    fail 125 "'
+        f"role {role.name} never started: it waits until {' and '.join(awaited)} can be connected "
+        f'to, and $nl_role ended first"\n'
+        for role in roles
+        if (awaited := [name for name in role.after if name in names])
+    ]
+    return "".join([*lines, _AFTER_ROLES]) if roles else ""
 
 
 def _resources(spec: SubmitSpec) -> dict[str, int | str | None]:

@@ -56,7 +56,7 @@ def quote(word: str) -> str:
 
 
 def training_step(spec: SubmitSpec, site: Site, nodes: int) -> str:
-    agent = spec.narrow(Spec).replace(dry_run=None)
+    agent = spec.narrow(Spec).replace(dry_run=None, json=None)
     if spec.spare_nodes and not spec.nnodes:
         agent = agent.replace(nnodes=spec.nodes)
     has_gpus = bool(spec.gpus)
@@ -83,6 +83,7 @@ def role_step(spec: SubmitSpec, site: Site, role: Role, roles: Sequence[Role]) -
     replica = [f"{package}/slurm/replica.py", json.dumps(settings), *role.command]
     agent = Spec(spec.narrow(Spec).given, replica).replace(
         dry_run=None,
+        json=None,
         role=role.name,
         nproc_per_node=role.per_node,
         log_dir=f"{site.folder}/{role.name}",

@@ -65,3 +65,19 @@ def test_busy_port_is_refused_on_node_0_only(box):
         job = box.start(*flags, box.script("ready()"))
         assert_refused(box, job, f"port {port} is in use", status=125)
         assert box.run(*flags, "--node_rank=1", "train.py").status == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["--hostfile", "hosts", "train.py"], "nodelaunch run --hostfile"),
+        (["--partition=gpu", "train.py"], "nodelaunch submit --partition"),
+        (["stauts"], "did you mean nodelaunch status?"),
+        (["help"], "did you mean nodelaunch --help?"),
+        (["--nproc=2", "run", "train.py"], "must be the first word"),
+        (["job.toml"], "nodelaunch submit"),
+        (["submit", "--mount=/data", "train.py"], "need --container"),
+    ],
+)
+def test_forgotten_or_mistyped_command_is_named(box, words, phrase):
+    assert_refused(box, box.run(*words), phrase)

@@ -1,4 +1,4 @@
-from nodelaunch.plan.restarts import Failure, delay
+from nodelaunch.plan.restarts import Failure, delay, refusal, remember
 from nodelaunch.plan.spec import Spec
 
 
@@ -15,3 +15,13 @@ def test_like_early_failures_back_off_up_to_the_cap():
 def test_late_or_different_failures_do_not():
     assert delays([Failure.of(n, 3600, 1, "same") for n in range(5)]) == [0] * 5
     assert delays([Failure.of(n, 1, 1 + n % 2, "same") for n in range(5)]) == [0] * 5
+
+
+def test_history_is_bounded_yet_the_budget_is_exact():
+    for window, most in ((0, 41), (100, 101)):
+        spec, failures = Spec().replace(max_restarts=500, restart_window=window), []
+        for n in range(500):
+            failures = remember(spec, failures, Failure.of(n, 1, 1, "same"))
+            assert len(failures) <= most and not refusal(spec, failures, restarts=n)
+        assert bool(refusal(spec, failures, restarts=500)) == (not window)
+        assert refusal(spec.replace(max_restarts=99), failures, restarts=500)

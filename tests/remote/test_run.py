@@ -188,6 +188,35 @@ def test_hang_report_and_stacks_group_ranks_across_hosts(box, run):
     assert "ranks 0-1,3:" in job.err and "rank 2, the odd one out" in job.err
 
 
+def test_late_news_of_a_hang_spares_the_next_attempt(box, run):
+    # The stacks come only once the hung attempt has failed by itself, and the next one runs.
+    spy = "touch marks/spying; until [ -e marks/again ]; do sleep 0.1; done; touch marks/spied"
+    box.write(
+        "bin/py-spy", f"#!/bin/sh\n[ -e marks/once ] || exec touch marks/once\n{spy}\n", 0o755
+    )
+    source = """
+        if not ATTEMPT: await_mark("spying"); sys.exit(1)
+        mark("again"); await_mark("spied")
+        for _ in range(20): print("step"); time.sleep(0.1)
+    """
+    flags = ["--force_multi", "--nproc=1", "--max_restarts=1", "--first_progress_timeout=3"]
+    path = f"--env=PATH={box.path}/bin:{os.path.dirname(sys.executable)}:/usr/bin:/bin"
+    assert run(*flags, path, box.script(source), hosts=("--host=node1",)).wait() == 0
+
+
+def test_progress_of_one_attempt_does_not_shorten_the_start_of_the_next(box, run):
+    source = """
+        print("step") if not ATTEMPT else time.sleep(6)
+        sys.exit(not ATTEMPT)
+    """
+    flags = ["--max_restarts=1", "--hang_timeout=2", "--first_progress_timeout=100", "--nproc=1"]
+    secret = "--env=AUTH_LOG_LEVEL=warning"  # and a word of the protocol is never redacted
+    job = run(*flags, secret, "--log_dir=logs", box.script(source), hosts=("--host=node1,node2",))
+    assert job.wait() == 0 and job.err.count("restart 1 of 1") == 1
+    (run_id,) = {folder.name.partition("_")[0] for folder in box.path.glob("logs/*")}
+    assert run_id != "none"
+
+
 def test_stalled_reader_bounds_memory_and_delays_no_failure(box, run):
     source = "ready()\nwhile RANK < 3: print('x' * 9999)\nawait_mark('fail'); sys.exit(4)"
     job = run(box.script(source), stdout=subprocess.PIPE)
@@ -264,6 +293,8 @@ def test_dry_run_of_counted_hosts_needs_no_connection(box):
     assert [(rank["rank"], rank["host"]) for rank in ranks][1:3] == [(1, "box1"), (2, "box2")]
     assert_refused(box, here(box, "--hostfile=missing", "x.py"), "cannot read the hostfile")
     assert_refused(box, here(box, "-H", "boxa,boxb", "x.py"), "name hosts with --host")
+    for flag, said in (("--master_addr=b", "name b first"), ("--standalone", "is one node")):
+        assert_refused(box, here(box, "--host=a,b", flag, "x.py"), said)
     assert_refused(box, here(box, "--autotuning", "run", "x.py"), "tune with deepspeed")
 
 

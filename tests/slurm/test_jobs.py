@@ -73,7 +73,49 @@ def test_failed_job_has_its_first_cause_also_when_slurm_cannot_say(box, cli):
     box.write("bin/squeue", "#!/bin/sh\necho 'CLUSTER: name'\n", 0o755)  # it has forgotten the job
     (forgotten,) = jobs(cli, env=env)
     assert (forgotten["state"], forgotten["status"]) == ("failed", 3)
-    assert "bad shard" in forgotten["cause"]
+    assert "bad shard" in forgotten["report"] and forgotten["cause"]["host"] == "node2"
+
+
+def test_stop_cancels_nothing_that_it_cannot_tell_is_ours_and_leaves_no_false_mark(box, cli):
+    submitted = json.loads(cli("submit", "--json", box.script("ready(); await_mark('go')")).out)
+    assert submitted["jobs"][0]["id"] == "1"
+    box.ready(1)
+    assert cli("stop", "--all", "other").status == 2
+    env = {"PATH": f"{box.path}/bin:{os.environ['PATH']}"}
+    box.write("bin/scancel", "#!/bin/sh\ntouch asked; echo 'error: timed out' >&2; exit 1\n", 0o755)
+    box.write("bin/sacct", "#!/bin/sh\necho '1|RUNNING'\n", 0o755)
+    for row, status in (("1|RUNNING|None|another job's comment", 0), ("", 125)):
+        box.write("bin/squeue", f'#!/bin/sh\necho "{row}"\n', 0o755)
+        assert cli("stop", "1", env=env).status == status and not (box.path / "asked").exists()
+    (box.path / "bin/squeue").unlink()
+    assert cli("stop", "1", env=env).status == 125 and (box.path / "asked").exists()
+    assert not list(box.path.glob("nodelaunch-jobs/*/stopped"))
+    box.mark("go")
+    assert cli("wait", "1").status == 0
+
+
+def test_hangs_are_judged_by_every_nodes_progress_and_stacks_can_be_taken(box, cli, own_cluster):
+    source = """
+        ready()
+        while RANK == 0 and not os.path.exists(MARKS + "/hush"): print("step"); time.sleep(0.2)
+        idle()
+    """
+    assert cli("submit", "--nodes=2", "--hang_timeout=4", box.script(source)).status == 0
+    until(lambda: log(box).count("step\n") > 40 or "hang" in log(box), "twice the timeout")
+    assert "hang" not in log(box)
+    srun = [*own_cluster.on("login"), "srun", "--jobid=1", "--overlap"]
+    stacks = box.spawn([*srun, *LAUNCHER, "stacks"])
+    assert stacks.wait() == 0 and "rank 0 is in" in stacks.out and "rank 1 is in" in stacks.out
+    box.mark("hush")
+    assert cli("wait", "1").status == 124
+
+
+def test_what_fails_in_the_batch_script_is_the_jobs_cause(box, cli):
+    job = cli("submit", "--wait", "--setup=(exit 7)", box.script(""))
+    assert job.status == 7 and "job 1 failed: --setup exited with code 7" in job.err
+    box.write("job.toml", '[roles.a]\ncommand = "true"\n[roles.b]\ncommand = "true"\nafter = "a"')
+    job = cli("submit", "--wait", "job.toml")
+    assert job.status == 125 and "job 2 failed: role b never started" in job.err
 
 
 def test_training_is_warned_requeued_and_resumed_to_the_same_weights(box, cli, own_cluster):

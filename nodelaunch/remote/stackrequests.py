@@ -13,7 +13,7 @@ from nodelaunch.node.live import LiveJob
 from nodelaunch.node.loop import Loop
 
 
-class Hatch:
+class StackRequests:
     def __init__(self, folder: str, loop: Loop) -> None:
         self.asked = False
         self._folder = folder
@@ -31,7 +31,7 @@ class Hatch:
         self.asked = True
 
 
-def has_hatch(job: LiveJob) -> bool:
+def has_driver(job: LiveJob) -> bool:
     return os.path.exists(f"{job.folder}/ask")
 
 
