@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import importlib.metadata
+import importlib.util
 import json
 import os
 import re
@@ -19,6 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TRAIN = str(ROOT / "scripts/examples/train_lm.py")
 LAUNCHER = [sys.executable, "-m", "nodelaunch"]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))  # only ever reached by a failing test
+PEER_TORCH = (2, 13)  # whose torchrun we are compared with
 FOREVER = "1000"  # a grace that a test would time out on, were it waited for
 
 
@@ -36,10 +39,10 @@ def need_root():
     need(os.geteuid() == 0, "root")
 
 
-def need_torch():
-    import importlib.util
-
+def need_torch(since=(1, 11)):
     need(importlib.util.find_spec("torch"), "torch")
+    version = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    need(version >= since, "torch {}.{}".format(*since))
 
 
 def until(condition, what="a condition", patience=PATIENCE):

@@ -34,7 +34,7 @@ class LanguageModel(nn.Module):
 
     def forward(self, text: Tensor) -> Tensor:
         length = text.shape[1]
-        mask = nn.Transformer.generate_square_subsequent_mask(length, text.device)
+        mask = torch.full((length, length), float("-inf"), device=text.device).triu(1)
         logits: Tensor = self.head(self.block(self.tokens(text) + self.positions[:length], mask))
         return logits
 

@@ -7,7 +7,7 @@ import pytest
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.spec import Spec
 
-from harness import ROOT, need, need_torch
+from harness import PEER_TORCH, ROOT, need, need_torch
 
 GUIDE = (ROOT / "docs/migrating.md").read_text()
 
@@ -22,7 +22,7 @@ def assert_covered(flags, kind, heading):
 
 
 def test_torchrun():
-    need_torch()
+    need_torch(PEER_TORCH)
     from torch.distributed.run import get_args_parser
 
     flags = [flag for action in get_args_parser()._actions for flag in action.option_strings]

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import LAUNCHER, assert_refused, free_port, need_torch
+from harness import LAUNCHER, PEER_TORCH, assert_refused, free_port, need_torch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # The documented differences.
@@ -18,7 +18,7 @@ CHOSEN = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}
 
 
 def compare(box, command_lines, env=None, chosen=CHOSEN):
-    need_torch()
+    need_torch(PEER_TORCH)
     box.script("dump()")
     seen = []
     for launcher in (LAUNCHER, TORCHRUN):

@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
-from harness import ROOT, assert_refused, free_port, need_torch, world_info
+import nodelaunch
+
+from harness import PEER_TORCH, assert_refused, free_port, need_torch, world_info
 from machines import write_sysroot
 
 FAILS_ONCE = "dump(); sys.exit(RANK == 1 and ATTEMPT == 0)"
@@ -39,6 +41,7 @@ def test_restart_across_nodes_on_each_backend(box, backend):
     if backend == "file":
         flags = ["--rdzv_backend=c10d", "--rdzv_endpoint=store", "--rdzv_conf=store_type=file"]
     elif backend != "static":
+        need_torch(PEER_TORCH)  # old versions load no plug-ins
         box.write("site/plug_in.py", PLUG_IN)
         box.write("site/p-1.dist-info/METADATA", "Name: p\nVersion: 1\n")
         entry = f"[torchrun.handlers]\nmine = plug_in:{backend}\n"
@@ -67,7 +70,8 @@ def test_signal_ends_an_agent_in_any_state(box, is_host, said):
 
 def test_without_torch_the_extra_is_named(box):
     command = [sys.executable, "-S", "-m", "nodelaunch", "--nnodes=1:2", box.script("ready()")]
-    assert_refused(box, box.spawn(command, env={"PYTHONPATH": str(ROOT)}), ".[torch]")
+    (box.path / "nodelaunch").symlink_to(*nodelaunch.__path__)  # the only package that it finds
+    assert_refused(box, box.spawn(command), ".[torch]")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import LAUNCHER, free_port, need_root, need_torch
+from harness import LAUNCHER, PEER_TORCH, free_port, need_root, need_torch
 from terminal import Terminal
 
 BOTH = "print('out', RANK); print('err', RANK, file=sys.stderr)"
@@ -26,7 +26,7 @@ def layout(folder):
 
 
 def test_files_and_console_match_torchruns(box):
-    need_torch()
+    need_torch(PEER_TORCH)
     flags = ["--nproc-per-node=3", "--rdzv-id=name", "--rdzv-backend=c10d", "-r", "0:1", "-t1:3"]
     flags += ["--rdzv-endpoint=localhost:0", "--duplicate-stdout-filters=t 1,none"]
     script = box.script(BOTH)

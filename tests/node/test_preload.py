@@ -167,7 +167,7 @@ def test_signal_ends_an_import_that_hangs(box):
 
 def test_killed_training_resumes_to_the_same_weights(box):
     need_torch()
-    words = ["--nproc=3", "--max_restarts=1", "--preload=torch,torch._dynamo", TRAIN, "--steps=40"]
+    words = ["--nproc=3", "--max_restarts=1", "--preload=torch", TRAIN, "--steps=40"]
     calm = box.run(*words)
     killed = box.run(*words, "--checkpoint=lm.pt", "--crash_at=30")
     assert calm.status == killed.status == 0
