@@ -49,9 +49,10 @@ class NodeJob:
         self.state_folder = name_live_folder(machine.environ, self.id)
         self.log_folder = self._choose_log_folder()
         self.warnings: list[str] = []
-        is_deaf = spec.watches_for_hangs and has_others and not (driver or self.world.meets)
-        self.shares_progress_by_file = is_deaf and bool(submitted_as)
-        if is_deaf and not submitted_as:
+        # No driver and no rendezvous tells its watchdog of the others' progress.
+        is_untied = spec.watches_for_hangs and has_others and not (driver or self.world.meets)
+        self.shares_progress_by_file = is_untied and bool(submitted_as)
+        if is_untied and not submitted_as:
             self.warnings.append(
                 "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
             )

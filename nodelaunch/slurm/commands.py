@@ -61,8 +61,8 @@ def squeue(environ: Mapping[str, str]) -> Queue:
 def sacct(ids: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """The state in the newest record of each, where the site keeps any."""
     options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
-    options.append(f"--user={os.getuid()}")
-    lines = _ask(["sacct", *options, f"--jobs={','.join(ids[-2000:])}"], environ).out.splitlines()
+    which = [f"--user={os.getuid()}", f"--jobs={','.join(ids[-2000:])}"]
+    lines = _ask(["sacct", *options, *which], environ).out.splitlines()
     return {id: state.partition(" ")[0] for id, _, state in (line.partition("|") for line in lines)}
 
 

@@ -52,15 +52,16 @@ while running; do # one step's end stops the rest
 done
 [[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
 read -r nl_status nl_role <"$nl_results/ended" || nl_status=125
+
+if [[ $nl_warned && ! -e $nl_results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < nl_requeues)); then
+    echo "nodelaunch: returning to the queue" >&2
+    scontrol requeue "$SLURM_JOB_ID" && exit "$nl_status"
+fi
 """
 _AFTER_ROLES = """\
 echo "nodelaunch: role $nl_role has ended with status $nl_status, and the job with it" >&2
 """
 _FINISH = """\
-if [[ $nl_warned && ! -e $nl_results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < nl_requeues)); then
-    echo "nodelaunch: returning to the queue" >&2
-    scontrol requeue "$SLURM_JOB_ID" && exit "$nl_status"
-fi
 # srun gives the largest status. The agents name their results so that the first cause sorts first.
 nl_causes=("$nl_results"/result-[0-3]-*.json)
 [[ $nl_status == 0 || ! -e ${nl_causes[0]} ]] ||

@@ -25,6 +25,7 @@ SLEEPS = """
     print("started")
     read_shard() if RANK == 2 else wait_for_peers()
 """
+NO_PY_SPY = {"PATH": "/nonexistent"}
 WITH_PY_SPY = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
@@ -157,7 +158,7 @@ def test_rank_without_the_hook_is_never_signalled(box, how):
     else:
         job = box.launch(1, "ready(); idle()", "--no_stack_hook")
         box.ready(1)
-    until(lambda: "rank 0 gave no Python stack" in command(box, "stacks").out)
+    until(lambda: "rank 0 gave no Python stack" in command(box, "stacks", env=NO_PY_SPY).out)
     job.signal(signal.SIGTERM)
     assert job.wait() == 143
 
