@@ -1,6 +1,7 @@
 """--hang_timeout, heartbeat(), and the stacks and clean commands."""
 
 import os
+import re
 import signal
 import stat
 import subprocess
@@ -69,7 +70,8 @@ def test_first_progress_has_its_own_timeout(box):
     assert box.launch(1, "time.sleep(1)", "--hang_timeout=0.1", *PATIENT).wait() == 0
     job = box.launch(1, "idle()", "--hang_timeout=200", "--first_progress_timeout=0.2")
     assert job.wait() == 124
-    assert "no rank has shown any progress for 0.2 s" in job.err
+    # With preload on a busy machine, the imports may be what uses the time up.
+    assert re.search("(shown any progress for|imports have not ended after) 0.2 s", job.err)
 
 
 def test_chatter_cannot_hide_the_hang_of_a_rank_that_beats(box):

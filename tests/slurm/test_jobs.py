@@ -96,11 +96,13 @@ def test_stop_cancels_nothing_that_it_cannot_tell_is_ours_and_leaves_no_false_ma
 
 def test_hangs_are_judged_by_every_nodes_progress_and_stacks_can_be_taken(box, cli, own_cluster):
     source = """
-        ready()
+        await_all()
+        print("up")
         while RANK == 0 and not os.path.exists(MARKS + "/hush"): print("step"); time.sleep(0.2)
         idle()
     """
-    assert cli("submit", "--nodes=2", "--hang_timeout=4", box.script(source)).status == 0
+    flags = ["--nodes=2", "--hang_timeout=4", "--first_progress_timeout=200"]
+    assert cli("submit", *flags, box.script(source)).status == 0
     until(lambda: log(box).count("step\n") > 40 or "hang" in log(box), "twice the timeout")
     assert "hang" not in log(box)
     srun = [*own_cluster.on("login"), "srun", "--jobid=1", "--overlap"]
