@@ -206,7 +206,9 @@ def test_late_news_of_a_hang_spares_the_next_attempt(box, run):
 
 def test_progress_of_one_attempt_does_not_shorten_the_start_of_the_next(box, run):
     source = """
-        print("step") if not ATTEMPT else time.sleep(6)
+        for _ in range(0 if ATTEMPT else 30):  # long enough for news of it to be under way
+            print("step"); time.sleep(0.1)
+        time.sleep(6 * ATTEMPT)
         sys.exit(not ATTEMPT)
     """
     flags = ["--max_restarts=1", "--hang_timeout=2", "--first_progress_timeout=100", "--nproc=1"]
