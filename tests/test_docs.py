@@ -118,8 +118,7 @@ def test_flag_reference_is_in_step_with_the_parser():
 
 
 def test_flags_in_the_text_exist():
-    options = [o for kind in (Spec, *FLAGS.values()) for o in kind.declared().values()]
-    ours = {flag for option in options for flag in (f"--{option.name}", *option.aliases)}
+    ours = {flag for kind in (Spec, *FLAGS.values()) for flag in kind.spellings()}
     # Other programs' flags have no underscore, or stand here.
     excused = {"--a_b", "--local_rank"}
     for page, text in PAGES.items():

@@ -26,8 +26,7 @@ def field_names(value, path=""):
 
 def test_flags_remain():
     for command, flags in json.loads((RELEASED / "flags.json").read_text()).items():
-        declared = {"agent": Spec, **FLAGS}[command].declared().values()
-        assert set(flags.split()) <= {f for o in declared for f in (f"--{o.name}", *o.aliases)}
+        assert set(flags.split()) <= set({"agent": Spec, **FLAGS}[command].spellings())
 
 
 def test_python_names_arguments_and_fields_remain():

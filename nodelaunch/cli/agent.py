@@ -42,7 +42,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(Spec, argv, environ)
     spec.check()
     if spec.runs_python and not spec.module:
-        _refuse_if_meant_for_a_command(spec.words[0])
+        _refuse_if_meant_for_a_command(spec)
     return run_here(spec, environ)
 
 
@@ -58,8 +58,9 @@ def run_here(
         return run_agent(job, make_rounds)
 
 
-def _refuse_if_meant_for_a_command(script: str) -> None:
-    if script.lower().endswith(".toml"):
+def _refuse_if_meant_for_a_command(spec: Spec) -> None:
+    script = spec.words[0]
+    if spec.is_job_file:
         raise LaunchError(f"{quoted(script)} is a job file; give it to nodelaunch submit")
     if "." not in script and not os.path.exists(script):
         for command in closest(script, [*COMMANDS, "--help"]):

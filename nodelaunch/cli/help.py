@@ -9,7 +9,7 @@ from nodelaunch.plan.options import Option, Options
 
 
 def spell(option: Option[Any]) -> str:
-    names = ", ".join([f"--{option.name}", *option.aliases])
+    names = ", ".join(option.spellings)
     if not option.metavar:
         return names
     return f"{names} {option.metavar}" if option.bare is None else f"{names} [{option.metavar}]"

@@ -46,7 +46,7 @@ class StopFlags(Flags):
 
 def status(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(Flags, argv, environ)
-    jobs = look(named(flags.words, environ) if flags.words else all_entries(environ), environ)
+    jobs = look(_named_or_all(flags, environ), environ)
     jobs = [job for job in jobs if flags.words or job.state != "gone"]
     _show(jobs, flags, causes=bool(flags.words))
     return 0
@@ -61,7 +61,7 @@ def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 
 def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     flags = parse(LogsFlags, argv, environ)
-    entries = named(flags.words, environ) if flags.words else all_entries(environ)
+    entries = _named_or_all(flags, environ)
     if not entries:
         raise LaunchError("you have no jobs; nodelaunch submit starts one")
     latest = [entry for entry in entries if entry.record == entries[-1].record]
@@ -118,6 +118,10 @@ def _copy_logs(jobs: Sequence[Job], offsets: dict[str, int]) -> bool:
                 offsets[job.log] = log.tell()
     sys.stdout.buffer.flush()
     return bool(offsets)
+
+
+def _named_or_all(flags: Flags, environ: Mapping[str, str]) -> list[Entry]:
+    return named(flags.words, environ) if flags.words else all_entries(environ)
 
 
 def _words(flags: Flags) -> Sequence[str]:

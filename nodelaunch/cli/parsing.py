@@ -20,7 +20,7 @@ class HelpWanted(Exception):
 
 
 def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
-    declared, spellings = kind.declared(), _spellings(kind)
+    declared, spellings = kind.declared(), kind.spellings()
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
     while words and (kind.interleaved or _is_flag(words[0])):
@@ -78,12 +78,7 @@ def _command_with(flag: str) -> str | None:
     from nodelaunch.plan.submitspec import SubmitSpec
 
     commands: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
-    return next((name for name, kind in commands.items() if flag in _spellings(kind)), None)
-
-
-def _spellings(kind: type[Options]) -> dict[str, Option[Any]]:
-    options = kind.declared().values()
-    return {flag: option for option in options for flag in (f"--{option.name}", *option.aliases)}
+    return next((name for name, kind in commands.items() if flag in kind.spellings()), None)
 
 
 def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:

@@ -26,7 +26,6 @@ class ElasticRounds(Rounds):
         self._meeting, self._host = meeting, node.job.world.host
         self._news = 0  # grows with whatever could change what we wait for
         self._round = self._answered = -1  # the last that we ran in, and got ready for
-        self._restarts = 0
         self._recheck_at = 0.0
         self._said = ""  # what we last said we were waiting for
         self._running = self._cause_untold = self._has_left = self._is_unfit = False

@@ -54,6 +54,10 @@ class Option(Generic[T]):
     def __set__(self, options: Options, value: T) -> None:
         raise AttributeError("options are immutable; use replace()")
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return (f"--{self.name}", *self.aliases)
+
     def read(self, text: str, source: str | None = None) -> Any:
         try:
             return self.parse(text)
@@ -110,6 +114,10 @@ class Options:
             for name, option in vars(base).items()
             if isinstance(option, Option)
         }
+
+    @classmethod
+    def spellings(cls) -> dict[str, Option[Any]]:
+        return {flag: option for option in cls.declared().values() for flag in option.spellings}
 
     def replace(self: Self, **texts: object) -> Self:
         """A copy with these flags given as on a command line; None takes one away."""

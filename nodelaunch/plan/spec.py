@@ -305,6 +305,10 @@ class Spec(Options):
         return bool(self.nnodes or self.standalone) or any(n[:5] == "rdzv_" for n in self.given)
 
     @property
+    def is_job_file(self) -> bool:
+        return self.words[0].lower().endswith(".toml")
+
+    @property
     def runs_python(self) -> bool:
         return self.run_path or not self.no_python
 

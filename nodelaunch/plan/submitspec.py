@@ -75,10 +75,6 @@ class SubmitSpec(Spec):
     container_args = _container.value("'ARGS'", values.shell_words, None, "More for the runtime.")
 
     @property
-    def is_job_file(self) -> bool:
-        return self.words[0].lower().endswith(".toml")
-
-    @property
     def gpus(self) -> int | None:
         """How many GPUs each node is asked for, by either flag."""
         counts = re.findall(r"(?:^|,)gpu(?::[^:,]+)??(?::([0-9]{1,9}))?(?=,|$)", self.gres or "")

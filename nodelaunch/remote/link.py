@@ -33,7 +33,7 @@ class Link(Audience):
     ) -> None:
         super().__init__(node)
         self._rounds, self._token, self._lost_timeout = rounds, token, lost_timeout
-        self._silence, self._attempt, self._progress = 0.0, 0, ProgressNews(node)
+        self._silence, self._progress = 0.0, ProgressNews(node)
         rounds.has_peers |= node.job.world.nodes > 1
         console, self._outlet = node.console, node.console.out.outlet
         console.out, console.err = (
@@ -45,16 +45,15 @@ class Link(Audience):
         self._beat()
 
     def starting(self, plan: Plan, is_first: bool) -> None:
-        self._attempt = plan.attempt.number
-        self._send("starting", attempt=self._attempt)
+        self._send("starting", attempt=plan.attempt.number)
         super().starting(plan, is_first)
 
     def hung(self, cause: Cause) -> None:
         # The driver adds every host's stacks, and says it back.
-        self._send("hung", attempt=self._attempt, cause=cause)
+        self._send("hung", attempt=self._node.attempt, cause=cause)
 
     def ending(self, cause: Cause | None) -> None:
-        self._send("ending", attempt=self._attempt, cause=cause)
+        self._send("ending", attempt=self._node.attempt, cause=cause)
 
     def ended(self, outcome: Outcome) -> None:
         environ = self._node.machine.environ

@@ -13,7 +13,7 @@ GUIDE = (ROOT / "docs/migrating.md").read_text()
 
 
 def assert_covered(flags, kind, heading):
-    ours = {f for o in kind.declared().values() for f in (f"--{o.name}", *o.aliases)}
+    ours = set(kind.spellings())
     theirs = {flag[:2] + flag[2:].replace("-", "_") for flag in flags} - {"-h", "--help"}
     assert len(theirs) > 10 and theirs <= ours
     section = GUIDE.partition(f"## From `{heading}`")[2].partition("\n## ")[0]
