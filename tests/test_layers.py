@@ -5,7 +5,7 @@ import ast
 from harness import ROOT
 
 LAYERS = [
-    {"errors", "wording", "beats"},
+    {"errors", "wording", "beats", "worker"},
     {"plan"},
     {"host"},
     {"report"},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from nodelaunch.elastic.contact import Contact
 from nodelaunch.elastic.view import Seat
@@ -32,7 +33,7 @@ class ElasticRounds(Rounds):
         self._contact = Contact(node, meeting, self._on_news)
         node.orders.on_stop.append(self._leave)
 
-    def next_plan(self, last: Outcome | None) -> Plan | None:
+    def next_plan(self, last: Outcome | None, as_spare: Callable[[], object]) -> Plan | None:
         self._running, self._cause_untold = False, bool(last and not last.cause)
         if last:
             self._tell("stopped" if last.cause else "done", self._round, self._own(last.cause))
@@ -49,6 +50,11 @@ class ElasticRounds(Rounds):
             else:
                 if view.running:  # a spare may wait for as long as the job runs
                     waiting_since = time.monotonic()
+                if view.running and view.round > self._round and not self._is_unfit:
+                    seen = self._news
+                    as_spare()
+                    if self._news != seen:
+                        continue
                 self._wait(waiting_since + self._meeting.join_timeout - time.monotonic())
         return None
 

@@ -1,11 +1,13 @@
-"""Evidence about memory: the OOM killer's counters, and /dev/shm."""
+"""Memory: what is left of it, the OOM killer's counters, and /dev/shm."""
 
 from __future__ import annotations
 
 import os
 from typing import NamedTuple
 
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.sysfs import read_fields, read_text
+
+_LARGEST_RESERVE = 8 << 30
 
 
 class Memory(NamedTuple):
@@ -30,6 +32,35 @@ def read_memory(root: str = "") -> Memory:
             known = limit.isdigit() and int(limit) < 1 << 62
             return Memory(kills, counter, int(limit) if known else None, free, size)
     return Memory(None, "", None, free, size)
+
+
+def read_headroom(root: str = "") -> float:
+    """The bytes that can be spared, with a tenth of the machine or of a cgroup's limit kept back.
+    Negative when less than that is free.
+    """
+    info = read_fields(f"{root}/proc/meminfo")
+    levels = []
+    if "MemAvailable" in info:
+        free, total = (int(info[name].split()[0]) << 10 for name in ("MemAvailable", "MemTotal"))
+        levels.append((free, total))
+    for limit_file in {path for _, own in _counters(root) for path in _with_ancestors(own)}:
+        folder, is_v2 = root + os.path.dirname(limit_file), limit_file.endswith(".max")
+        limit = read_text(root + limit_file)
+        used = read_text(f"{folder}/memory.{'current' if is_v2 else 'usage_in_bytes'}")
+        if limit.isdigit() and used.isdigit():
+            words = read_text(f"{folder}/memory.stat").split()
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=False))
+            caches = (f"{'' if is_v2 else 'total_'}{age}_file" for age in ("active", "inactive"))
+            reclaimable = sum(stat.get(name, 0) for name in caches)
+            levels.append((int(limit) - int(used) + reclaimable, int(limit)))
+    spare = (free - min(total // 10, _LARGEST_RESERVE) for free, total in levels)
+    return min(spare, default=float("inf"))
+
+
+def _with_ancestors(file: str) -> list[str]:
+    """Slurm sets its limit on the job, some levels above the task."""
+    *parts, name = file.split("/")
+    return ["/".join([*parts[:depth], name]) for depth in range(4, len(parts) + 1)]
 
 
 def _counters(root: str) -> list[tuple[str, str]]:

@@ -10,11 +10,11 @@ from nodelaunch.node.gpumemory import await_gpu_memory
 from nodelaunch.node.job import NodeJob
 from nodelaunch.node.node import Node
 from nodelaunch.node.output.terminal import modes_restored
-from nodelaunch.node.preload import Preload
 from nodelaunch.node.results import leave_result
 from nodelaunch.node.rounds import Rounds
 from nodelaunch.node.runtime import Runtime, run_with_runtime
 from nodelaunch.node.sharedprogress import share_progress
+from nodelaunch.node.standbys import Standbys
 from nodelaunch.node.supervisor import Supervisor
 from nodelaunch.report.outcome import Cause, Outcome
 
@@ -59,14 +59,14 @@ def _run_job(node: Node, rounds: Rounds, audience: Audience) -> int:
 
 
 def _run_attempts(node: Node, rounds: Rounds, audience: Audience, attempts: list[Outcome]) -> None:
-    preload, last = Preload(node), None
-    preload.warm_up(node.job.foreseen.ranks)  # also while we wait for other nodes
-    while plan := rounds.next_plan(last):
+    standbys, last = Standbys(node), None
+    while plan := rounds.next_plan(last, standbys.tend_as_spare):
         if last:
             await_gpu_memory(node, [rank.pid for rank in last.ranks])
         audience.starting(plan, is_first=not last)
-        last = Supervisor(node, plan, rounds, audience, preload).run()
+        last = Supervisor(node, plan, rounds, audience, standbys).run(last)
         node.journal.attempt_ended(last)
         node.job.forget_attempt(plan)
         audience.ended(last)
         attempts.append(last.without_output())
+    standbys.close()

@@ -39,6 +39,21 @@ class Journal:
     def attempt_ended(self, outcome: Outcome) -> None:
         self.note("end", status=outcome.status, cause=cause_fields(outcome.cause))
 
+    def recovered(
+        self, last: Outcome, plan: Plan, started: float, first_output: float, warm: int
+    ) -> None:
+        self.note(
+            "recovery",
+            attempt=plan.attempt.number,
+            last_progress=last.last_sign if last.last_progress else None,
+            failed=last.failed,
+            noticed=last.noticed,
+            stopped=last.ended,
+            started=started,
+            first_output=first_output or None,
+            warm_ranks=warm,
+        )
+
     def note(self, event: str, **fields: object) -> None:
         if self._events:
             record = {"version": VERSION, "event": event, "time": time.time(), **fields}

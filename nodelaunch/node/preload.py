@@ -1,48 +1,34 @@
-"""--preload: has a server fork the ranks. hook/nodelaunch_forkserver.py is the other end."""
+"""--preload: servers that fork standbys. worker/forkserver.py is the other end."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
-import socket
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nodelaunch.errors import HANG, LaunchError
-from nodelaunch.host.processes import child_pids
-from nodelaunch.host.programs import which
-from nodelaunch.node.kernel import nameless_file, send_signal
+from nodelaunch.host.processes import read_process
+from nodelaunch.node.kernel import send_signal
+from nodelaunch.node.line import Line, Message
 from nodelaunch.node.node import Node
 from nodelaunch.node.output.stream import Stream
-from nodelaunch.node.ports import is_taken
-from nodelaunch.node.spawn import Stdio, spawn
-from nodelaunch.node.starting import with_hook
-from nodelaunch.plan.machine import Machine
+from nodelaunch.node.spawn import spawn
+from nodelaunch.node.standby import Standby
+from nodelaunch.node.starting import is_wrapped, with_hook
 from nodelaunch.plan.output import Route
-from nodelaunch.plan.ranks import RankPlan, interpreter
+from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.plan.variables import OF_A_ROUND
 
-# What is the same for every rank of a server, in every attempt, and may be read on import.
-_SHARED = (
-    "OMP_NUM_THREADS",
-    "PYTHONFAULTHANDLER",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-    "NCCL_ASYNC_ERROR_HANDLING",
-    "ROLE_NAME",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_MAX_RESTARTS",
-    "TORCHELASTIC_USE_AGENT_STORE",
-    "CUDA_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-)
-_LEAD = 0.1
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+_OF_A_PROCESS = ("LOCAL_RANK", "NODELAUNCH_RANK_STATE", "NODELAUNCH_DEVICES")
+_STUCK_AFTER = 5.0  # a fork takes milliseconds
+_MOST_REPLACEMENTS = 3  # in a row, with no fork between them
 
 
-class Unavailable(Exception):
-    """Ranks cannot be forked, for the reason given. With none, the attempt is being stopped."""
+class _Unavailable(Exception):
+    """A server cannot fork, for the reason given. With none, the attempt is being stopped."""
 
 
 class _Kind(NamedTuple):
@@ -55,70 +41,81 @@ class _Kind(NamedTuple):
 
 
 class Preload:
-    """The servers of one job. They outlive its attempts."""
+    """The servers of one job. They outlive its attempts. Without the flag there are none."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._servers: dict[_Kind, _Server] = {}
-        self.usable = bool(node.spec.preload)
-        if self.usable and _is_wrapped(node.machine):
-            self.give_up("PYTHON_EXEC names a wrapper, and not an interpreter")
+        self._replacements, self._has_forked = 0, False
+        self._usable = bool(node.spec.preload)
+        if self._usable and is_wrapped(node.machine):
+            self._give_up("PYTHON_EXEC names a wrapper, and not an interpreter")
 
-    def warm_up(self, ranks: Sequence[RankPlan]) -> dict[_Kind, list[RankPlan]]:
+    def warm_up(self, ranks: Sequence[RankPlan]) -> None:
         """Start the imports that these ranks need, without waiting for them."""
-        groups: dict[_Kind, list[RankPlan]] = {}
-        for rank in ranks if self.usable else ():
-            groups.setdefault(self._kind_of(rank), []).append(rank)
-        for kind, members in groups.items():
-            if kind not in self._servers:
-                self._servers[kind] = _Server(self._node, kind, members)
-        return groups
+        for kind, members in self._group(ranks).items():
+            self._servers[kind] = _Server(self._node, kind, members)
 
-    def fork_ranks(
+    def is_importing(self) -> bool:
+        return any(not server.is_ready for server in self._servers.values())
+
+    def forks_standbys(self, ranks: Sequence[RankPlan]) -> bool:
+        """Whether it can do so at once. A process from an unfinished import can import no more."""
+        servers = [self._servers.get(kind) for kind in self._group(ranks)]
+        return bool(servers) and all(s and s.is_ready and s.is_whole for s in servers)
+
+    def replace_dead(self) -> None:
+        for kind, server in list(self._servers.items()):
+            if self._usable and (why := server.find_trouble()):
+                self._replace(kind, why)
+
+    def fork(
         self,
         ranks: Sequence[RankPlan],
-        connect: Callable[[RankPlan, contextlib.ExitStack], Stdio],
-        adopt: Callable[[RankPlan, int], object],
+        make: Callable[[RankPlan], Standby],
         unless: Callable[[], object],
-    ) -> None:
-        """Start all of the ranks, or raise Unavailable having let none of them run."""
-        groups, pids = self.warm_up(ranks), {}
-        for kind in groups:
-            self._servers[kind].await_imports(unless)
-        with contextlib.ExitStack() as gates:
-            first, rest = _pipe(gates), _pipe(gates)
-            for kind, members in groups.items():
-                for rank in members:
-                    gate = (rest if rank.rank else first)[0]
-                    with contextlib.ExitStack() as closing:
-                        pids[rank.rank] = self._servers[kind].fork(
-                            rank, connect(rank, closing), gate
-                        )
-                self._servers[kind].hand_over()
-            # Once reaped, a rank that was killed at the gate could never be waited for.
-            if not set(child_pids(os.getpid())).issuperset(pids.values()):
-                raise Unavailable("a forked rank died before it could start")
-            for rank in ranks:
-                adopt(rank, pids[rank.rank])
-            os.write(first[1], b"\0")
-            if ranks[-1].rank:
-                self._give_rank_0_a_lead(int(ranks[0].env["MASTER_PORT"]))
-            os.write(rest[1], bytes(len(ranks)))
+    ) -> list[Standby]:
+        """A standby for each of these ranks that a server can fork."""
+        forked: list[Standby] = []
+        for kind, members in self._group(ranks).items():
+            if not (self._usable and kind in self._servers):
+                continue
+            standbys: list[Standby] = []
+            try:
+                self._servers[kind].await_imports(unless, is_first=not self._has_forked)
+                standbys.extend(map(make, members))
+                self._servers[kind].fork(standbys)
+            except _Unavailable as why:
+                if not unless():
+                    self._replace(kind, str(why))
+            else:
+                forked, standbys, self._replacements = [*forked, *standbys], [], 0
+            finally:
+                for standby in standbys:
+                    standby.dismiss()
+        self._has_forked = True
+        return forked
 
-    def _give_rank_0_a_lead(self, port: int) -> None:
-        """A rank that comes before rank 0's store listens sleeps for about a second, which is
-        several times the rest of a restart.
-        """
-        if any(name.partition(".")[0] == "torch" for name in self._node.spec.preload or ()):
-            deadline = time.monotonic() + _LEAD
-            while time.monotonic() < deadline and not is_taken(port):
-                self._node.loop.step(time.monotonic() + 0.002)
+    def _replace(self, kind: _Kind, why: str) -> None:
+        self._replacements += 1
+        if self._replacements > _MOST_REPLACEMENTS or not self._node.spec.recovers:
+            self._give_up(why)
+            return
+        self._node.console.warning(f"--preload: {why}; another takes its place")
+        self._servers[kind].close()
+        self._servers[kind] = _Server(self._node, kind, self._servers[kind].ranks)
 
-    def give_up(self, why: str) -> None:
+    def _give_up(self, why: str) -> None:
         self._node.console.warning(f"--preload: {why}; ranks start the ordinary way")
-        self.usable = False
-        for server in self._servers.values():
-            server.close()
+        self._usable = False
+        while self._servers:
+            self._servers.popitem()[1].close()
+
+    def _group(self, ranks: Sequence[RankPlan]) -> dict[_Kind, list[RankPlan]]:
+        groups: dict[_Kind, list[RankPlan]] = {}
+        for rank in ranks if self._usable else ():
+            groups.setdefault(self._kind_of(rank), []).append(rank)
+        return groups
 
     def _kind_of(self, rank: RankPlan) -> _Kind:
         environ = self._node.machine.environ
@@ -134,109 +131,104 @@ class Preload:
 
 class _Server:
     def __init__(self, node: Node, kind: _Kind, ranks: Sequence[RankPlan]) -> None:
+        self.ranks = ranks
+        self.is_ready = self.is_whole = False
         self._node, self._head = node, len(kind.command)
-        self._inbox: list[dict[str, Any]] = []
-        self._ready = self._gone = False
+        self._failure = ""
+        self._inbox: list[Message] = []
+        self._argv_differs = any(rank.command != ranks[0].command for rank in ranks)
         first = ranks[0].env
-        shared = {
-            n: first[n] for n in _SHARED if n in first and all(r.env[n] == first[n] for r in ranks)
-        }
-        self._shared = shared
-        per_rank = [name for name in first if name not in _SHARED and name != "PYTHONBREAKPOINT"]
-        environ = {n: v for n, v in node.machine.environ.items() if n not in per_rank} | shared
+        differing = {name for rank in ranks for name, _ in rank.env.items() ^ first.items()}
+        # sys.breakpointhook reads that one when it is called, and no import does.
+        self._per_rank = {*OF_A_ROUND, *_OF_A_PROCESS, "PYTHONBREAKPOINT", *differing}
+        self._line = Line(node.loop, self._on_message)
+        settings = {"modules": list(node.spec.preload or ()), "argv_differs": self._argv_differs}
+        self._line.send({**settings, "per_rank": sorted(self._per_rank & first.keys())})
+        self._start(kind, ranks[0])
 
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        settings = {"modules": node.spec.preload, "per_rank": per_rank, "fd": theirs.fileno()}
-        environ["NODELAUNCH_PRELOAD"] = json.dumps(
-            {**settings, "supervisor": os.getpid(), "stack": not node.spec.no_stack_hook}
-        )
-        with contextlib.ExitStack() as closing, theirs:
+    def _start(self, kind: _Kind, first: RankPlan) -> None:
+        node, fd = self._node, self._line.far_end.fileno()
+        environ = {**node.machine.environ, **first.env}
+        environ = {n: v for n, v in environ.items() if n not in self._per_rank & first.env.keys()}
+        settings = ["serve", f"line={fd}", *["no_stack"] * node.spec.no_stack_hook]
+        settings += ["record"] * (node.spec.wants_standbys and bool(node.job.state_folder))
+        with contextlib.ExitStack() as closing, self._line.far_end:
             stdio = [os.open(os.devnull, os.O_RDONLY)]
             self._streams = []
             for screen in node.console.screens:
                 reader, writer = os.pipe()
                 self._streams.append(Stream(node.loop, reader, Route(), screen))
                 stdio.append(writer)
-            for fd in stdio:
-                closing.callback(os.close, fd)
-            argv = (*kind.numactl, *ranks[0].command)
-            ends = (stdio[0], stdio[1], stdio[2])
-            pid = spawn(argv, with_hook(environ), ends, kind.cpus, keep=[theirs.fileno()])
-        self._process = node.tree.adopt(pid, lambda *_: None, spare=True)
-        node.loop.watch(self._line.fileno(), self._on_readable)
+            for end in stdio:
+                closing.callback(os.close, end)
+            argv, ends = (*kind.numactl, *first.command), (stdio[0], stdio[1], stdio[2])
+            self._adopt(spawn(argv, with_hook(environ, *settings), ends, kind.cpus, keep=[fd]))
 
-    def await_imports(self, unless: Callable[[], object]) -> None:
-        if self._ready:
-            return
+    def find_trouble(self) -> str:
+        now = read_process(self._process.pid)
+        if not self._line.is_open:
+            return self._failure or "the server has died"
+        return "the server is stopped" if now and now.state == "T" else ""
+
+    def await_imports(self, unless: Callable[[], object], is_first: bool) -> None:
+        """Before the first attempt, an import that fails or hangs is the job's error."""
+
+        def has_ended() -> object:
+            return self.is_ready or self._failure or not self._line.is_open or unless()
+
         spec = self._node.spec
-        limit = spec.first_progress_timeout or spec.hang_timeout
-        if limit and not self._node.loop.run_until(lambda: self._has_news() or unless(), limit):
+        limit = spec.first_progress_timeout or spec.hang_timeout or float("inf")
+        if not self.find_trouble() and not self._node.loop.run_until(has_ended, limit):
             problem = f"hang: --preload's imports have not ended after {limit:g} s"
             raise LaunchError(
                 f"{problem}; if they are just slow, raise --first_progress_timeout", HANG
             )
-        answer = self._receive(unless)
         for stream in self._streams:
             stream.drain()
-        if "failed" in answer:
-            raise LaunchError(f"--preload: {answer['failed']}; install it, or take it off the list")
-        if answer["unsafe"]:
-            raise Unavailable(answer["unsafe"])
-        self._ready = True
+        if self._failure and is_first:
+            raise LaunchError(f"--preload: {self._failure}; install it, or take it off the list")
+        if (why := self.find_trouble()) or not self.is_ready:
+            raise _Unavailable(why or self._failure)
 
-    def fork(self, rank: RankPlan, stdio: Stdio, gate: int) -> int:
-        request = {
-            "arguments": rank.command[self._head :],
-            # Only what is the rank's own: an import may have changed the rest, as it would have.
-            "env": {
-                name: value for name, value in rank.env.items() if self._shared.get(name) != value
-            },
-            "cpus": rank.binding and rank.binding.cpus,
-        }
-        with open(nameless_file(), "w") as file:  # too large, maybe, for a message
-            json.dump(request, file)
-            file.seek(0)
-            with contextlib.suppress(BrokenPipeError, ConnectionError):
-                socket.send_fds(self._line, [b"rank"], [file.fileno(), gate, *stdio])
-        return int(self._receive(lambda: self._node.orders.stop)["pid"])
-
-    def hand_over(self) -> None:
-        """Wait until the forked ranks are our children."""
-        with contextlib.suppress(BrokenPipeError, ConnectionError):
-            self._line.send(b"done")
-        self._receive(lambda: self._node.orders.stop)
+    def fork(self, standbys: Sequence[Standby]) -> None:
+        for standby in standbys:
+            plan = standby.plan
+            request = {
+                "arguments": list(plan.command[self._head :]) if self._argv_differs else None,
+                # Only the rank's own: what an import has done to the others must stay.
+                "env": {name: value for name, value in plan.env.items() if name in self._per_rank},
+                "cpus": plan.binding and list(plan.binding.cpus),
+            }
+            with open(os.devnull) as nothing:
+                fds = (standby.line.far_end.fileno(), nothing.fileno(), *standby.outputs.writers)
+                standby.adopt(self._ask(request, fds)["pid"])
+        self._ask({"done": True})  # answered once the standbys are our children
 
     def close(self) -> None:
+        self._line.close()
         send_signal(self._process, signal.SIGKILL)
 
-    def _has_news(self) -> bool:
-        return bool(self._inbox) or self._gone
+    def _adopt(self, pid: int) -> None:
+        self._process = self._node.tree.adopt(pid, lambda *_: None, spare=True)
 
-    def _receive(self, unless: Callable[[], object]) -> dict[str, Any]:
-        self._node.loop.run_until(lambda: self._has_news() or unless())
+    def _ask(self, request: Message, fds: Sequence[int] = ()) -> Message:
+        self._line.send(request, fds)
+        self._node.loop.run_until(lambda: self._inbox or not self._line.is_open, _STUCK_AFTER)
         if not self._inbox:
-            raise Unavailable("" if unless() else "the server has died")
-        return self._inbox.pop(0)
+            raise _Unavailable(self.find_trouble() or "the server does not answer")
+        answer = self._inbox.pop(0)
+        if "pid" in answer and not read_process(answer["pid"]):
+            raise _Unavailable("the server has died")
+        return answer
 
-    def _on_readable(self) -> None:
-        message = b""
-        with contextlib.suppress(ConnectionError):
-            message = self._line.recv(1 << 16)
-        if message:
-            self._inbox.append(json.loads(message))
+    def _on_message(self, message: Message) -> None:
+        if "successor" in message:
+            self._node.console.warning(f"--preload: {message['left_out']}; each rank imports it")
+            if read_process(message["successor"]):
+                self._adopt(message["successor"])
+        elif "failed" in message:
+            self._failure = message["failed"]
+        elif "ready" in message:
+            self.is_ready, self.is_whole = True, message["is_whole"]
         else:
-            self._gone = True
-            self._node.loop.forget(self._line.fileno())
-
-
-def _pipe(closing: contextlib.ExitStack) -> tuple[int, int]:
-    ends = os.pipe()
-    for fd in ends:
-        closing.callback(os.close, fd)
-    return ends
-
-
-def _is_wrapped(machine: Machine) -> bool:
-    """A wrapper could start Python without our hook, and the server would then run the script."""
-    with open(which(interpreter(machine), machine.environ) or machine.python, "rb") as file:
-        return file.read(4) != b"\x7fELF"
+            self._inbox.append(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.node.health import check_health
@@ -29,8 +30,11 @@ class Rounds:
         self._restarts, self._began = 0, 0.0
         self._restarting = False
 
-    def next_plan(self, last: Outcome | None) -> Plan | None:
-        """Waits until the next attempt may start. None means that the job is over."""
+    def next_plan(self, last: Outcome | None, as_spare: Callable[[], object]) -> Plan | None:
+        """Waits until the next attempt may start. None means that the job is over.
+
+        `as_spare` is called now and then while the job runs without this node.
+        """
         node = self.node
         if last:
             self.cause = last.cause

@@ -1,37 +1,60 @@
-"""Starting one rank as a program, with the hook that lets us ask for its stack."""
+"""Starting one rank as a program, with the hook that runs before its script."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from nodelaunch.host.programs import which
 from nodelaunch.node.spawn import Stdio, spawn
-from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.ranks import RankPlan, interpreter
 from nodelaunch.plan.spec import Spec
 
-_HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
+_HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
 
 
-def with_hook(environ: Mapping[str, str]) -> dict[str, str]:
-    """hook/sitecustomize.py restores the environment before the script can see it."""
+def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
+    """worker/hook/sitecustomize.py restores the environment before the script can see it."""
     hooked = {**environ, "PYTHONPATH": ":".join(filter(None, (_HOOK, environ.get("PYTHONPATH"))))}
     if "PYTHONPATH" in environ:
         hooked["NODELAUNCH_HAD_PYTHONPATH"] = "1"
+    if settings:
+        hooked["NODELAUNCH_HOOK"] = " ".join(settings)
     return hooked
 
 
+def is_wrapped(machine: Machine) -> bool:
+    """A wrapper could start Python without the hook, and nothing would hold the script back."""
+    path = which(interpreter(machine), machine.environ) or machine.python
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return file.read(4) != b"\x7fELF"
+    return False
+
+
 def reset_state(spec: Spec, plan: RankPlan) -> None:
-    if spec.watches_for_hangs and plan.state_file:
+    if plan.state_file and spec.wants_standbys:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{plan.state_file}.imports")
+    if plan.state_file and spec.watches_for_hangs:
         # Written now, so that a disk that fills up later cannot silence the beats.
         with contextlib.suppress(OSError), open(f"{plan.state_file}.beat", "wb") as file:
             file.write(bytes(8))
 
 
-def start_program(spec: Spec, plan: RankPlan, inherited: Mapping[str, str], stdio: Stdio) -> int:
+def rank_environment(
+    spec: Spec, plan: RankPlan, inherited: Mapping[str, str], *settings: str
+) -> dict[str, str]:
     environ = {**inherited, **plan.env}
     # Any other program would see the changed PYTHONPATH, so there it takes --hang_timeout.
-    if not spec.no_stack_hook and (spec.runs_python or spec.watches_for_hangs):
-        environ = with_hook(environ)
+    if spec.no_stack_hook or not (spec.runs_python or spec.watches_for_hangs):
+        return environ
+    return with_hook(environ, *settings)
+
+
+def start_program(
+    plan: RankPlan, environ: Mapping[str, str], stdio: Stdio, keep: Collection[int] = ()
+) -> int:
     cpus = plan.binding.cpus if plan.binding and not plan.numactl else None
-    return spawn(plan.argv, environ, stdio, cpus)
+    return spawn(plan.argv, environ, stdio, cpus, keep)

@@ -7,11 +7,14 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from nodelaunch.host.processes import Process
+from nodelaunch.host.processes import Process, catches
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.tree import Tree
+from nodelaunch.report.lastwords import last_words
+
+_LOOK_EVERY = 0.02
 
 
 def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> list[Process]:
@@ -41,12 +44,27 @@ def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> 
                 told.add(process.identity)
                 send_signal(process, signal.SIGTERM)
                 send_signal(process, signal.SIGCONT)
-        tree.await_change(left(), unless=lambda: left() <= 0)
+        seen = tree.reaped
+        while tree.reaped == seen and left() > 0:
+            _end_doomed(ranks)
+            tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
 
     for rank in ranks:
         if not rank.end:
             rank.sent.add(signal.SIGKILL)
     return tree.kill()
+
+
+def _end_doomed(ranks: Sequence[Rank]) -> None:
+    """A rank that a lost peer has brought down takes a second to free torch's modules. Python
+    drops its signal handlers before that, and after its threads and atexit handlers have ended:
+    from then on the rank can save nothing, and a second SIGTERM ends it.
+    """
+    for rank in ranks:
+        if not rank.end and last_words(rank.streams[1].tail).lost_peer:
+            pid = rank.process.pid
+            if not (catches(pid, signal.SIGTERM) or catches(pid, signal.SIGINT)):
+                rank.ask_to_stop(signal.SIGTERM)
 
 
 def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:

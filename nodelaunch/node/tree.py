@@ -33,6 +33,8 @@ class Tree:
         self._on_exit[pid] = on_exit
         if spare:
             self.spared.add(pid)
+        else:
+            self.spared.discard(pid)
         return process
 
     def reap(self) -> None:

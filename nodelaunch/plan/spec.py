@@ -146,7 +146,9 @@ class Spec(Options):
     first_progress_timeout = _hangs.value(
         "SECONDS", seconds, 0.0, "The same, until the first progress. Default: --hang_timeout."
     )
-    no_stack_hook = _hangs.switch("Put nothing into the ranks; stacks then need py-spy.")
+    no_stack_hook = _hangs.switch(
+        "Put nothing into the ranks: no standbys, and stacks need py-spy."
+    )
 
     grace = _stopping.value(
         "SECONDS",
@@ -190,6 +192,7 @@ class Spec(Options):
     gpu_free_timeout = _restarts.value(
         "SECONDS", seconds, 60.0, "How long a restart waits for the old ranks' GPU memory."
     )
+    no_standby = _restarts.switch("Keep no standby processes, which import ahead of a restart.")
     preload = _restarts.value(
         "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
     )
@@ -277,6 +280,10 @@ class Spec(Options):
         return bool(self.restarts) or self.is_elastic
 
     @property
+    def wants_standbys(self) -> bool:
+        return self.recovers and self.runs_python and not (self.no_standby or self.no_stack_hook)
+
+    @property
     def wants_rendezvous(self) -> bool:
         """Whether its nodes meet, if there are several."""
         return self.recovers or self.rdzv_backend != "static"
@@ -333,6 +340,8 @@ class Spec(Options):
             idle |= {"no_smt", "no_memory_binding"}
         if not (self.restarts or meets):
             idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
+        if not self.recovers:
+            idle.add("no_standby")
         if not self.log_max_size:
             idle.add("log_keep")
         if not (self.log_dir or self.enable_each_rank_log or self.needs_log_folder):

@@ -16,6 +16,12 @@ OF_A_RANK = (
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
     r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING)"
 )
+# What may differ from one attempt to the next, for the same local rank.
+OF_A_ROUND = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
+    *("RANK", "ROLE_RANK", "GROUP_RANK", "CROSS_RANK"),
+    *("WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "CROSS_SIZE"),
+)
 
 
 def shared_variables(

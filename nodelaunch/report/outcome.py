@@ -63,6 +63,19 @@ class Outcome(NamedTuple):
     started: float
     ended: float
     attempt: int
+    first_output: float = 0.0  # when a rank first printed; 0 if none did
+    last_progress: float = 0.0  # the last output or heartbeat before the stop; likewise
+    noticed: float = 0.0  # when the supervisor knew that it must end
+
+    @property
+    def failed(self) -> float:
+        """When it stopped being of use, as far as its cause shows."""
+        return max(self.cause.time, self.started) if self.cause else self.ended
+
+    @property
+    def last_sign(self) -> float:
+        """Its last progress before the failure, whose traceback is none."""
+        return min(self.last_progress or self.failed, self.failed)
 
     @property
     def status(self) -> int:

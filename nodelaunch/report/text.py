@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from nodelaunch.host.processes import Process
 from nodelaunch.plan.ranges import format_ranges, name_ranks
@@ -66,17 +66,24 @@ def describe_cause(cause: Cause) -> str:
 
 
 def describe_attempts(attempts: Sequence[Outcome]) -> str:
-    lost, lines = 0.0, []
+    lines = []
     for outcome, following in zip_longest(attempts, attempts[1:]):
-        cause = outcome.cause
-        ended = max(cause.time, outcome.started) if cause else outcome.ended
-        line = f"  attempt {outcome.attempt} ran {ended - outcome.started:.1f} s"
+        line = f"  attempt {outcome.attempt} ran {outcome.failed - outcome.started:.1f} s"
         if following:
-            lost += following.started - ended
-            line += f", and {following.started - ended:.2f} s passed before the next"
+            line += f", and the next started {following.started - outcome.failed:.2f} s later"
         success = "succeeded on this node" if following else "succeeded"
-        lines.append(f"{line}: {cause.summary if cause else success}")
-    return "\n".join([f"{len(attempts)} attempts, with {lost:.2f} s lost between them:", *lines])
+        lines.append(f"{line}: {outcome.cause.summary if outcome.cause else success}")
+    return "\n".join([f"{len(attempts)} attempts, with {_describe_gaps(attempts)}:", *lines])
+
+
+def _describe_gaps(attempts: Sequence[Outcome]) -> str:
+    """Says exactly what it counts: we cannot see a script's steps, nor the work that it redoes."""
+    if not attempts[-1].first_output:
+        gaps = sum(after.started - before.failed for before, after in pairwise(attempts))
+        return f"{gaps:.2f} s from each failure to the next start, in all"
+    spoken = [attempts[0], *(outcome for outcome in attempts[1:] if outcome.first_output)]
+    gaps = sum(after.first_output - before.last_sign for before, after in pairwise(spoken))
+    return f"{gaps:.2f} s from the last progress before each failure to the first output after it"
 
 
 def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:

@@ -7,9 +7,9 @@ import fcntl
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from nodelaunch.node.loop import Loop, Timer
+from nodelaunch.node.loop import Loop, Timer, never
 from nodelaunch.node.output.logfile import LogFile
 from nodelaunch.node.output.outlet import BACKLOG
 from nodelaunch.node.output.screen import CYAN, Screen
@@ -37,6 +37,7 @@ class Stream:
         self._unfinished = bytearray()
         self._idle = ECHO_IDLE if os.isatty(fd) else IDLE
         self._timer: Timer | None = None
+        self._on_first_output: Callable[[], object] = never
         self._resumed_at = 0.0
         self._stopping_since = math.inf
         self._paused = self._closed = self._spilling = False
@@ -47,6 +48,11 @@ class Stream:
     def held_at(self) -> float:
         """When a slow reader last kept the rank from writing."""
         return time.monotonic() if self._paused else self._resumed_at
+
+    def begin(self, on_first_output: Callable[[], object]) -> None:
+        """Pass on what a standby has printed. It is no sign of the rank's progress."""
+        self.drain()
+        self.written_at, self._on_first_output = 0.0, on_first_output
 
     def keep_moving(self) -> None:
         """The rank is being stopped: a slow reader must not keep it from its checkpoint."""
@@ -101,6 +107,8 @@ class Stream:
         if not data:
             self.close()
             return 0
+        if not self.written_at:
+            self._on_first_output()
         self.written_at = time.monotonic()
         self.tail = data[-TAIL:] if len(data) >= TAIL else (self.tail + data)[-TAIL:]
         unwritten = [log.write(data) for log in self._logs]

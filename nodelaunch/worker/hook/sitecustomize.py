@@ -1,4 +1,4 @@
-"""Runs in each Python rank before its script, and lets the launcher ask for the rank's stack.
+"""Runs in each Python rank before its script: the way in for stacks, standbys and --preload.
 
 The launcher puts this folder first on PYTHONPATH. This file undoes that and hands over to the real
 sitecustomize, if there is one. It may run in any interpreter, so it imports nothing of nodelaunch.
@@ -31,25 +31,27 @@ def _offer_stack() -> None:
         pass  # the rank matters more than its stack
 
 
-def _serve_forks(settings: str) -> bool:
-    """Returns only in a forked rank, saying whether it may offer its stack."""
+def _start(settings: dict[str, str]) -> None:
+    """Returns only in a rank. The package gets a private name, as the script may import another
+    version of nodelaunch.
+    """
     try:
-        import json
-
-        sys.path.insert(0, os.path.dirname(__file__))
-        server = __import__("nodelaunch_forkserver")
-        del sys.path[0], sys.modules[server.__name__]
-        server.serve(json.loads(settings))
-        return bool(json.loads(settings)["stack"])
-    except BaseException as error:  # whatever happens, the server must never run the script
-        os.write(2, f"nodelaunch: preload: {error!r}\n".encode())
-        os._exit(1)
+        package = sys.modules["_nodelaunch"] = type(sys)("_nodelaunch")
+        package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+        __import__("_nodelaunch.start", fromlist=["start"]).start(settings)
+    except BaseException as error:
+        os.write(2, f"nodelaunch: {error!r}\n".encode())
+        if "line" in settings:  # whatever happens, a standby or a server must not run the script
+            os._exit(1)
 
 
 _leave_no_trace()
-_preload = os.environ.pop("NODELAUNCH_PRELOAD", None)
+_words = os.environ.pop("NODELAUNCH_HOOK", "").split()
+_settings = dict(word.partition("=")[::2] for word in _words)
 try:
     __import__("sitecustomize")  # if there is none, site expects this ImportError
 finally:
-    if not _preload or _serve_forks(_preload):
+    if _settings:
+        _start(_settings)
+    if "no_stack" not in _settings:
         _offer_stack()
