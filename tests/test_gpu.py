@@ -1,5 +1,6 @@
 """What only real GPUs can show. These skip without one, in CI too."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 
 from harness import TRAIN, need, until
+from warm import FAILS_ONCE, await_standbys, events, install, restart
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -58,10 +60,57 @@ def test_forked_ranks_use_cuda_and_restart_into_freed_memory(box, gpus):
     """
     job = box.launch(1, source, "--preload=torch", "--max_restarts=2")
     assert job.wait() == 0
-    assert "out of memory" not in job.err and "ordinary way" not in job.err
+    assert "out of memory" not in job.err and "--preload: " not in job.err
 
 
 def test_server_that_has_initialised_cuda_is_not_forked(box, gpus):
     box.write("eager.py", "import torch; torch.zeros(1, device='cuda')")
     job = box.launch(1, "import eager", "--preload=eager")
-    assert job.wait() == 0 and "initialised the GPU runtime" in job.err
+    assert job.wait() == 0 and "initialises the GPU runtime" in job.err
+
+
+def test_standby_holds_no_gpu_memory_and_leaves_out_a_library_that_would(box, gpus):
+    install(
+        box,
+        asks="import torch; assert torch.cuda.is_available()",
+        eager="import torch; torch.zeros(1, device='cuda')",
+    )
+    source = "import asks, eager" + FAILS_ONCE + "print(asks.EARLY, eager.EARLY)"
+    job = box.launch(1, source, "--max_restarts=1", "--log_dir=logs")
+    await_standbys(job)
+    (pid,) = events(box, "standby")[-1]["pids"]
+    assert "/dev/nvidia-uvm" not in {os.readlink(fd.path) for fd in os.scandir(f"/proc/{pid}/fd")}
+    assert restart(box, job).out == "True False\n"
+
+
+# NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own.
+SHARING_A_GPU = f"""
+    os.environ["NCCL_HOSTID"] = f"host{{RANK}}"
+    import runpy, torch, torch._dynamo
+    os.environ["LOCAL_RANK"] = "0"
+    script = runpy.run_path({TRAIN!r})
+    batch = script["global_batch"]
+    def held_up(text, step):
+        if step == 30 and not ATTEMPT and os.environ.get("DISTURBED"):
+            ready()
+            RANK and idle()
+        return batch(text, step)
+    script["train"].__globals__["global_batch"] = held_up
+    sys.exit(script["main"]())
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--no_standby"]], ids=["warm", "cold"])
+def test_nccl_ranks_restart_after_a_kill_in_a_collective(box, gpus, flags):
+    box.env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "CUDA_VISIBLE_DEVICES": gpus[0]}
+    words = [box.script(SHARING_A_GPU), "--steps=40", "--checkpoint=lm.pt"]
+    job = box.start(
+        "--nproc=2", "--max_restarts=1", "--log_dir=logs", *flags, *words, env={"DISTURBED": "1"}
+    )
+    ranks = box.ready(2)
+    if not flags:
+        await_standbys(job)
+    os.kill(ranks[1], signal.SIGKILL)
+    assert job.wait() == 0 and "world of 2, nccl, from step 20" in job.out
+    assert "rank 1 on" in job.report and not box.leftovers()
+    assert events(box, "recovery")[0]["warm_ranks"] == (0 if flags else 2)

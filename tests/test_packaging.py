@@ -29,7 +29,7 @@ def test_installed_package_runs_outside_the_checkout(box, tmp_path, source):
     job = box.spawn(
         [installed, *flags, box.script("dump(); exit(not ATTEMPT)")], env={"PYTHONPATH": None}
     )
-    assert job.wait() == 0 and "ordinary way" not in job.err and list(box.dumps()) == [0, 1]
+    assert job.wait() == 0 and "--preload: " not in job.err and list(box.dumps()) == [0, 1]
     assert (
         subprocess.check_output([installed, "--version"], text=True).split()[1]
         == nodelaunch.__version__

@@ -119,7 +119,7 @@ class Standbys:
                     self._say_once(
                         f"{record['module']} was imported early, but {record['obstacle']}, which "
                         "it has missed in this attempt; --no_standby rules that out",
-                        "warning",
+                        is_warning=True,
                     )
 
     def without_own_kills(self, before: Memory) -> Memory:
@@ -237,10 +237,10 @@ class Standbys:
         self._node.journal.note("standby", pids=pids, memory_bytes=memory)
         self._node.console.info(f"{counted(len(pids), 'standby')} ready, in {amount(memory)}")
 
-    def _say_once(self, text: str, level: str = "info") -> None:
+    def _say_once(self, text: str, is_warning: bool = False) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._node.console.say(level, text)
+            (self._node.console.warning if is_warning else self._node.console.info)(text)
 
 
 def _expect(rank: RankPlan, unknown: Collection[str], known: Mapping[str, str] = {}) -> RankPlan:

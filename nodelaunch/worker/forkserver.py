@@ -102,19 +102,26 @@ class ForkServer:
     def _around_load(self, spec: ModuleSpec, load: Load) -> object:
         if spec.name in self._unfinished:
             self._retreat(f"needs {spec.name}")
-        if len(process.threads()) > 1 and (hazard := self._find_hazard()):
-            self._retreat(hazard)
-        is_due = not self._unfinished and time.monotonic() > self._copied_at + _COPY_EVERY
-        if is_due and self._loading and not self._find_open_file():
+        is_due = self._loading and time.monotonic() > self._copied_at + _COPY_EVERY
+        if is_due and self._unfinished:  # there is no second place to serve from
+            self._retreat("is slow, and comes after an import that cannot be shared")
+        if is_due and not self._find_open_file():
             if hazard := self._find_hazard():
                 self._retreat(hazard)
             if self._take_copy():
                 self._serve_from_here()
         self._loading.append(spec.name)
+        began = time.monotonic()
         try:
-            return load(spec)
+            module = load(spec)
         finally:
             self._loading.pop()
+        # At once, as all that is imported after the last copy must be imported again.
+        if not self._is_rank and len(process.threads()) > 1 and (hazard := self._find_hazard()):
+            self._retreat(hazard)
+        if "." not in spec.name and began < self._copied_at and not self._unfinished:
+            self._copied_at = 0  # the copy has this package half made
+        return module
 
     def _serve_from_here(self) -> None:
         # Hidden from the remaining modules, which must not get them half made.

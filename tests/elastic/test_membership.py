@@ -10,6 +10,7 @@ import pytest
 
 from cluster import await_nothing_left
 from harness import TRAIN, alive, need_program, until, world_info
+from warm import await_standbys, install
 
 
 def test_crash_restarts_all_nodes_with_one_count_until_the_budget_ends(elastic):
@@ -275,3 +276,31 @@ def test_training_survives_thirty_random_events(elastic):
     for host in away:
         agents[host].signal(signal.SIGTERM)
     await_nothing_left(box)
+
+
+def test_spare_and_survivors_start_the_next_round_warm(elastic):
+    box, agents = elastic.box, elastic.agents
+    install(box, lib="", ranked="RANK = os.environ.get('RANK')")
+    box.script("""
+        import lib, ranked
+        assert ranked.RANK == str(RANK)
+        mark(f"{os.uname().nodename}-{os.environ['MASTER_PORT']}", [lib.EARLY, ranked.EARLY])
+        await_mark("finish")
+    """)
+    elastic.flags = ["--nnodes=3", "--max_restarts=1"]
+    for host in (1, 2, 3):
+        elastic.start(host, flags=["--node_rank=0"] * (host == 1))
+    for host in (1, 2, 3):
+        await_standbys(agents[host])
+    elastic.start(4)
+    await_standbys(agents[4])
+    assert "stop short of importing ranked: it reads RANK" in agents[4].err
+    before = set(box.path.glob("marks/node*"))
+    agents[2].signal(signal.SIGTERM)
+    until(lambda: len(set(box.path.glob("marks/node*")) - before) == 3)
+    after = {p.name[:5]: p.read_text() for p in set(box.path.glob("marks/node*")) - before}
+    assert (after["node1"], after["node4"]) == ("[True, True]", "[True, False]")
+    moved = "ranked reads RANK, which has changed"
+    if after["node3"] != "[True, True]":  # it has moved up
+        agents[3].await_text(moved)
+    elastic.finish(1, 3, 4)

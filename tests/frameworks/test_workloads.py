@@ -34,7 +34,7 @@ def test_same_result_as_under_its_own_launcher(box, cluster, name):
         job = box.spawn(command, env=env)
         assert job.process.wait(400) == 0
         assert ("restart 1 of 1" in job.err) == ("CRASH_ONCE" in env)
-        assert "ordinary way" not in job.err
+        assert "--preload: " not in job.err
         return re.search("result: world of 2, .*", job.out)[0]
 
     port_flag = {"deepspeed": "--master_port", "accelerate": "--main_process_port"}.get(name)

@@ -1,31 +1,14 @@
 """A forked rank cannot be told from a fresh one."""
 
+import signal
+
 import pytest
 
-from harness import TRAIN, alive, need_torch, until
+from harness import TRAIN, alive, need_torch, until, world_info
+from warm import FAILS_ONCE, PORTRAIT, install, restart
 
-PORTRAIT = """
-    import atexit, ctypes, json, resource
-    libc = ctypes.CDLL(None)
-    libc.getenv.restype = ctypes.c_char_p
-    main = sys.modules["__main__"]
-    varying = ("MASTER_PORT", "NODELAUNCH_RANK_STATE", "TORCHELASTIC_ERROR_FILE")
-    print(json.dumps({
-        "main": [__name__, __file__, __package__, type(__loader__).__name__, str(__spec__ and __spec__.name)],
-        "argv": [sys.argv, sys.orig_argv],
-        "path": sys.path,
-        "flags": str(sys.flags),
-        "env": {k: [v, os.fsdecode(libc.getenv(os.fsencode(k)))] for k, v in os.environ.items() if k not in varying},
-        "stdio": [[f.name, f.encoding, f.errors, f.isatty(), f.seekable()] for f in (sys.stdin, sys.stdout, sys.stderr)],
-        "stdin": sys.stdin.read(),
-        "handlers": [str(signal.getsignal(s)) for s in sorted(signal.valid_signals())],
-        "status": [l for l in open("/proc/self/status") if l.startswith(("SigB", "SigI", "SigC", "Cpus", "Umask"))],
-        "policy": open("/proc/self/numa_maps").read().split()[1],
-        "files": [len(os.listdir("/proc/self/fd")), resource.getrlimit(resource.RLIMIT_NOFILE)],
-        "leads its group": os.getpgrp() == os.getpid(),
-    }, sort_keys=True))
-    atexit.register(print, "atexit", RANK)
-"""  # noqa: E501
+THREAD = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
+IDLES = "import time; open('marks/importing', 'w'); time.sleep(280)"
 
 
 def in_both_modes(box, module, *words, **options):
@@ -33,7 +16,7 @@ def in_both_modes(box, module, *words, **options):
     for preload in ([], ["--preload", module]):
         with open(box.write("input", "typed")) as stdin:
             jobs.append(box.run("--rdzv_id=x", *preload, *words, stdin=stdin, **options))
-    assert "ordinary way" not in jobs[1].err
+    assert "--preload: " not in jobs[1].err
     return jobs
 
 
@@ -93,7 +76,7 @@ def test_torch_ranks_have_their_own_random_streams_threads_and_loaders(box):
     """
     words = ["--nproc=2", "--preload=torch,numpy.random", box.script(source)]
     job = box.run(*words, env={"OMP_NUM_THREADS": "2"})
-    assert job.status == 0 and "ordinary way" not in job.err
+    assert job.status == 0 and "--preload: " not in job.err
     first, second = box.dumps().values()
     assert len({*first[0], *second[0]}) == 6
     assert first[1:] == [2, [36, 36]]
@@ -114,40 +97,95 @@ def test_module_is_imported_once_for_all_ranks_and_restarts(box):
 
 
 @pytest.mark.parametrize(
-    ("module", "reason"),
+    ("module", "check", "reason"),
     [
-        ("import os; WHO = os.environ.get('RANK')", "importing heavy reads RANK"),
+        ("WHO = os.environ.get('RANK')", "bad.WHO == str(RANK)", "reads RANK"),
+        ("ENV = os.environ.copy()", "bad.ENV['RANK'] == str(RANK)", "keeps a copy of the env"),
+        (THREAD, "len(os.listdir('/proc/self/task')) == 2", "starts a thread"),
+        ("os.path.exists('1') or (open('1', 'w'), os._exit(9))", "1", "ends the process"),
+        ("WHO = sys.argv[1]", "bad.WHO == f'--local_rank={RANK}'", "reads sys.argv"),
         (
-            "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
-            "has started threads",
+            "import argparse as a; p = a.ArgumentParser(); p.add_argument('--local_rank')\n"
+            "WHO = p.parse_args().local_rank",
+            "bad.WHO == str(RANK)",
+            "reads sys.argv",
+        ),
+        ("file = open('good.py', 'rb', 0)", "bad.file.read(5) == b'print'", "good.py open"),
+        (
+            "import tempfile; folder = tempfile.TemporaryDirectory()",
+            "not os.mkdir(bad.folder.name + '/mine')",
+            "makes a temporary folder",
         ),
         (
-            "import os; os.path.exists('marks/once') or (open('marks/once', 'w'), os._exit(9))",
-            "died",
+            "import subprocess; child = subprocess.Popen(['sleep', '200'])",
+            "bad.child.poll() is None and not bad.child.kill()",
+            "starts a process",
         ),
     ],
 )
-def test_unsafe_server_means_ordinary_starts_and_one_warning(box, module, reason):
-    box.write("heavy.py", module)
-    source = "import heavy; assert getattr(heavy, 'WHO', str(RANK)) == str(RANK); exit(not ATTEMPT)"
-    job = box.launch(2, source, "--preload=heavy", "--max_restarts=1")
-    assert job.wait() == 0
-    assert reason in job.err and job.err.count("ordinary way") == 1
+def test_module_that_cannot_be_shared_costs_only_itself(box, module, check, reason):
+    box.write("bad.py", f"import os, sys\n{module}")
+    box.write("good.py", "print('good')")
+    box.write("last.py", "print('last')")
+    script = box.script(f"import good, bad, last; assert {check}")
+    job = box.run(f"--world_info={world_info({'a': [0, 1]})}", "--preload=good,bad,last", script)
+    assert job.status == 0 and job.out == "good\nlast\n" and not box.leftovers()
+    assert job.err.count("--preload: importing bad ") == 1 and reason in job.err
 
 
-def test_servers_death_harms_no_rank_and_the_restart_falls_back(box):
-    source = (
-        "ATTEMPT or (ready(), await_mark('go'), mark(f'lived{RANK}'), await_mark('fail'), exit(1))"
+def test_module_sees_its_own_ranks_devices(box):
+    box.write("bad.py", "import os; SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')")
+    flags = ["--preload=bad", "--virtual_local_rank"]
+    job = box.launch(2, "import bad; print(bad.SEEN)", *flags, env={"CUDA_VISIBLE_DEVICES": "4,5"})
+    assert job.wait() == 0 and sorted(job.out.split()) == ["4", "5"]
+
+
+@pytest.mark.parametrize("hazard", ["import os; WHO = os.environ['RANK']", THREAD])
+def test_slow_import_is_shared_as_far_as_it_can_be_and_finished_by_each_rank(box, hazard):
+    box.write("big/__init__.py", "from big import slow, bad; print('finished')")
+    box.write("big/slow.py", "import time; time.sleep(0.6); print('slow')")
+    box.write("big/bad.py", hazard)
+    box.write("needs_big.py", "from big import bad")
+    box.write("good.py", "print('good')")
+    source = "import good, needs_big as n; assert getattr(n.bad, 'WHO', str(RANK)) == str(RANK)"
+    job = box.launch(2, source, "--preload=big,needs_big,good")
+    assert job.wait() == 0 and job.out.split() == ["slow", "good", "finished", "finished"]
+    assert "importing needs_big needs big" in job.err
+
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+def test_dead_or_stuck_server_harms_no_rank_and_is_replaced(box, signum):
+    box.write("heavy.py", "print('importing')")
+    job = box.launch(
+        2, "import heavy" + FAILS_ONCE, "--preload=heavy", "--max_restarts=1", "--no_standby"
     )
-    job = box.launch(2, source, "--preload=json", "--max_restarts=1")
     ranks = box.ready(2)
     (server,) = (child for child in job.supervisor.children() if child.pid not in ranks)
-    server.kill()
+    server.send_signal(signum)
+    job.await_text("importing", 2)
     until(lambda: not alive(server))
-    box.mark("go")
-    box.read("lived0"), box.read("lived1")
+    assert all(map(alive, ranks)) and "another takes its place" in job.err
     box.mark("fail")
-    assert job.wait() == 0 and job.err.count("the server has died") == 1
+    assert job.wait() == 0 and job.out.count("importing") == 2
+
+
+def test_server_that_stops_answering_at_a_restart_means_a_cold_start(box):
+    source = "ATTEMPT and mark(f'again{RANK}')" + FAILS_ONCE
+    job = box.launch(1, source, "--preload=json", "--max_restarts=1", "--no_standby")
+    ranks = box.ready(1)
+    (server,) = (child for child in job.supervisor.children() if child.pid not in ranks)
+    until(server.children)[0].suspend()  # its go-between, which the supervisor cannot see
+    box.mark("fail")
+    assert job.wait() == 0 and "does not answer" in job.err and box.marked("again0")
+    assert not box.leftovers()
+
+
+def test_forked_standby_imports_what_the_list_lacks(box):
+    install(box, lib="")
+    box.write("heavy.py", "print('importing')")
+    source = "import heavy, lib" + FAILS_ONCE + "print(lib.EARLY)"
+    job = restart(box, box.launch(1, source, "--preload=heavy", "--max_restarts=1"))
+    assert job.out == "importing\nTrue\n"
 
 
 def test_module_that_fails_to_import_is_a_clear_error(box):
@@ -158,7 +196,7 @@ def test_module_that_fails_to_import_is_a_clear_error(box):
 
 
 def test_signal_ends_an_import_that_hangs(box):
-    box.write("heavy.py", "from probe import *; mark('importing'); idle()")
+    box.write("heavy.py", IDLES)
     job = box.launch(2, "ready()", "--preload=heavy")
     box.read("importing")
     job.signal(15)
@@ -177,6 +215,6 @@ def test_killed_training_resumes_to_the_same_weights(box):
 
 
 def test_hang_timeout_covers_the_imports(box):
-    box.write("heavy.py", "from probe import *; idle()")
+    box.write("heavy.py", IDLES)
     job = box.launch(1, "", "--preload=heavy", "--hang_timeout=0.5")
     assert job.wait() == 124 and "imports have not ended" in job.err and not box.leftovers()

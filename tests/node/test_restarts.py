@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
 
 from harness import FOREVER, alive, until
 from machines import write_sysroot
+from warm import await_standbys, events
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -137,6 +139,7 @@ def test_a_thousand_restarts_leak_nothing(box):
         for step in range(100, attempt + 1, 100):
             job.await_text(f"restart {step} of")
         box.read(f"at{attempt}")
+        await_standbys(job, job.err.partition(f"restart {attempt} of")[0].count(" ready, in ") + 1)
         until(lambda: job.supervisor.status() == "sleeping")
         tree = [job.supervisor, *job.supervisor.children(recursive=True)]
         assert all(map(alive, tree))
@@ -147,3 +150,48 @@ def test_a_thousand_restarts_leak_nothing(box):
     assert job.wait() == 0
     assert usage[0][0] == usage[1][0]
     assert usage[1][1] - usage[0][1] < 3 << 20  # each attempt keeps its line for the final report
+
+
+def test_lost_time_runs_from_output_to_output_and_its_phases_are_recorded(box):
+    source = "time.sleep(ATTEMPT); print('step'); time.sleep(0.5); sys.exit(not ATTEMPT)"
+    job = box.launch(1, source, "--max_restarts=1", "--log_dir=logs")
+    assert job.wait() == 0
+    lost = re.search(r"with (\S+) s from the last progress before each failure to the f", job.err)
+    (recovery,) = events(box, "recovery")
+    phases = ("last_progress", "failed", "noticed", "stopped", "started", "first_output")
+    times = [recovery[phase] for phase in phases]
+    assert times == sorted(times) and times[-1] - times[0] > 1.4
+    assert float(lost[1]) == pytest.approx(times[-1] - times[0], abs=0.01)
+
+
+SURVIVOR = """
+    import atexit, ctypes
+    class Slow:
+        def __del__(self, pause=ctypes.CDLL(None).pause, note=os.mkdir):
+            note("marks/tearing-down"), {teardown}
+    if not ATTEMPT:
+        told = []
+        on(signal.SIGTERM, lambda: told.append(1))
+        await_all()
+        RANK and sys.exit(1)
+        while not told:
+            time.sleep(0.01)
+        atexit.register(lambda: (time.sleep(0.3), mark("saved")))
+        sys.slow = Slow()
+        {ending}
+"""
+
+
+def test_survivor_that_has_lost_its_peer_saves_but_is_not_waited_for_after_that(box):
+    lost = "raise RuntimeError('[gloo/transport/tcp/pair.cc:547] Connection closed by peer')"
+    source = SURVIVOR.format(teardown="pause()", ending=lost)
+    job = box.launch(2, source, "--max_restarts=1", "--restart_grace", FOREVER)
+    assert job.wait() == 0 and box.marked("saved")
+    assert "rank 0 followed with errors about a lost peer" in job.err
+
+
+def test_survivor_that_leaves_in_good_order_keeps_its_grace_to_the_end(box):
+    teardown = "self.sleep(0.3), note('marks/torn-down')\n        sleep = staticmethod(time.sleep)"
+    source = SURVIVOR.format(teardown=teardown, ending="")
+    job = box.launch(2, source, "--max_restarts=1", "--restart_grace", FOREVER)
+    assert job.wait() == 0 and box.marked("saved") and box.marked("torn-down")

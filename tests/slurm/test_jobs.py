@@ -11,6 +11,7 @@ import pytest
 
 from cluster import Cluster, await_nothing_left
 from harness import LAUNCHER, ROOT, TRAIN, need, until
+from warm import FAILS_ONCE, install
 
 NASTY = 'it\'s "$(touch pwned)" `x` # \\ %j'
 
@@ -288,3 +289,12 @@ def test_job_runs_in_apptainer(box, cli, tmp_path):
     )
     assert job.status == 0
     assert sorted(re.findall(r"(\d) set .*only-in-the-image", job.out)) == ["0", "1"]
+
+
+def test_restart_promotes_standbys_in_a_submitted_job(box, cli):
+    install(box, lib="")
+    script = box.script("import lib" + FAILS_ONCE + "print('early', lib.EARLY)")
+    assert cli("submit", "--nodes=2", "--nproc_per_node=1", "--max_restarts=1", script).status == 0
+    until(lambda: log(box).count(" ready, in ") == 2, "the standbys")
+    box.mark("fail")
+    assert cli("wait", "1").status == 0 and log(box).count("early True") == 2
