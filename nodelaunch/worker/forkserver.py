@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _PR_SET_PDEATHSIG = 1
 _COPY_EVERY = 0.5
+_LAST_CHANCE = 0.2
 _libc = ctypes.CDLL(None)
 
 
@@ -43,7 +44,7 @@ class ForkServer:
         self._listers: set[str] = set()  # under way when something went through os.environ
         self._unfinished: dict[str, Any] = {}  # the modules that each rank will finish
         self._copy: tuple[int, int] | None = None  # its pid, and the pipe to it
-        self._copied_at, self._is_rank = 0.0, False
+        self._copied_at, self._deadline, self._is_rank = 0.0, float("inf"), False
         self._files = process.open_files()
 
     def run(self, await_rank: Callable[[Line], None]) -> None:
@@ -103,7 +104,7 @@ class ForkServer:
         if spec.name in self._unfinished:
             self._retreat(f"needs {spec.name}")
         is_due = self._loading and time.monotonic() > self._copied_at + _COPY_EVERY
-        if is_due and self._unfinished:  # there is no second place to serve from
+        if self._loading and time.monotonic() > self._deadline:
             self._retreat("is slow, and comes after an import that cannot be shared")
         if is_due and not self._find_open_file():
             if hazard := self._find_hazard():
@@ -127,6 +128,8 @@ class ForkServer:
         # Hidden from the remaining modules, which must not get them half made.
         names = sys.modules.keys() & self._loading
         self._unfinished = {name: sys.modules.pop(name) for name in names}
+        # There can be no second place to serve from, so what a later import wastes is bounded.
+        self._deadline = time.monotonic() + _LAST_CHANCE
         self._import_and_serve()
 
     def _find_hazard(self) -> str:

@@ -24,7 +24,9 @@ SUITES = (
     "planning",
     "relay",
     "blame",
+    "recovery",
     "restart",
+    "preload",
     "goodput",
     "scale",
     "elastic",
@@ -60,7 +62,7 @@ def main() -> None:
             rows = importlib.import_module(name).run(args.runs)
             os.chdir(ROOT)
         (results / f"{name}.json").write_text(json.dumps(rows, indent=1))
-        if name == "restart":
+        if name == "recovery":
             draw(rows)
         columns = list(dict.fromkeys(column for row in rows.values() for column in row))
         print(f"\n| {name} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")

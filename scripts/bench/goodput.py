@@ -1,46 +1,63 @@
-"""The demo's training on 8 ranks for 60 s, with a rank killed every 20 s. One run, whatever --runs.
+"""The demo's training on 2 ranks for 120 s, with a rank killed every 40 s. Always one run.
 
 Steps that had to be done again do not count. The clock starts at the first checkpoint.
 """
 
 from __future__ import annotations
 
+import os
 import re
+import signal
 import time
 from pathlib import Path
 
-import psutil
-from measure import ROOT, Row, Rows, forget, interleaved, restarting_launchers, started, until
+from measure import (
+    ROOT,
+    Row,
+    Rows,
+    forget,
+    interleaved,
+    only,
+    program,
+    restarting_launchers,
+    started,
+    until,
+)
 
-TRAIN = [str(ROOT / "scripts/examples/train_lm.py"), "--steps=1000000", "--every=5"]
+SECONDS, KILLS = 120, (20, 60, 100)
+REPORTS_PID = f"""
+    import os, runpy
+    os.write(1, b"rank %s is pid %d\\n" % (os.environb[b"RANK"], os.getpid()))
+    runpy.run_path({str(ROOT / "scripts/examples/train_lm.py")!r}, run_name="__main__")
+"""
+
+
+def logged(pattern: str) -> list[int]:
+    return [int(number) for number in re.findall(pattern, Path("log").read_text())]
 
 
 def steps_done() -> int:
-    return max(map(int, re.findall(r"step (\d+) loss", Path("log").read_text())), default=0)
+    return max(logged(r"step (\d+) loss"), default=0)
 
 
 def useful_steps(command: list[str], kills: tuple[int, ...]) -> int:
     forget("lm.pt*")
-    with (
-        open("log", "w") as log,
-        started([*command, *TRAIN, "--checkpoint=lm.pt"], stdout=log) as job,
-    ):
+    train = [program("train.py", REPORTS_PID), "--steps=1000000", "--checkpoint=lm.pt"]
+    with open("log", "w") as log, started([*command, *train], stdout=log):
         until(steps_done)
         began, first = time.monotonic(), steps_done()
         for moment in kills:
             time.sleep(began + moment - time.monotonic())
-            ranks = [
-                p for p in psutil.Process(job.pid).children(recursive=True) if not p.children()
-            ]
-            max(ranks, key=lambda process: (process.create_time(), process.pid)).kill()
-        time.sleep(began + 60 - time.monotonic())
+            os.kill(logged(r"rank 1 is pid (\d+)")[-1], signal.SIGKILL)
+        time.sleep(began + SECONDS - time.monotonic())
+        assert len(logged(r"from step (\d+)")) == len(kills) + 1, "not one restart for each kill"
         return steps_done() - first
 
 
 def trial(command: list[str]) -> Row:
-    calm, disturbed = useful_steps(command, ()), useful_steps(command, (10, 30, 50))
+    calm, disturbed = useful_steps(command, ()), useful_steps(command, KILLS)
     return {"steps, undisturbed": calm, "steps, with kills": disturbed, "goodput": disturbed / calm}
 
 
 def run(runs: int) -> Rows:
-    return interleaved(1, restarting_launchers(8, "torch,torch._dynamo"), trial)
+    return interleaved(1, only(restarting_launchers(2, ""), ("nodelaunch", "torchrun")), trial)

@@ -24,13 +24,13 @@ Row = dict[str, float]
 Rows = dict[str, Row]
 
 
-def launchers(ranks: int) -> dict[str, list[str]]:
+def launchers(ranks: int, python: str = PYTHON) -> dict[str, list[str]]:
     """For each launcher, the words that come before a Python script."""
     world = base64.urlsafe_b64encode(json.dumps({"localhost": list(range(ranks))}).encode())
     found = {
-        "nodelaunch": [PYTHON, "-m", "nodelaunch", f"--nproc_per_node={ranks}"],
+        "nodelaunch": [python, "-m", "nodelaunch", f"--nproc_per_node={ranks}"],
         "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
-        "torchrun": [PYTHON, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"],
+        "torchrun": [python, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"],
         "DeepSpeed": [PEER_PYTHON, "-m", "deepspeed.launcher.launch", "--no_local_rank"],
     }
     found["mpirun"] += ["-n", str(ranks), PYTHON, "-u"]
@@ -38,16 +38,23 @@ def launchers(ranks: int) -> dict[str, list[str]]:
     return {name: command for name, command in found.items() if shutil.which(command[0])}
 
 
-def restarting_launchers(ranks: int, modules: str) -> dict[str, list[str]]:
-    found = launchers(ranks)
+def restarting_launchers(ranks: int, modules: str, python: str = PYTHON) -> dict[str, list[str]]:
+    found = launchers(ranks, python)
     ours = [*found["nodelaunch"], "--max_restarts=100", "--restart_backoff=0"]
     # torchrun at its best. With its shared store, restarted ranks read stale keys and fail.
     theirs = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", *found["torchrun"], "--standalone"]
     return {
-        "nodelaunch --preload": [*ours, f"--preload={modules}"],
         "nodelaunch": ours,
+        "nodelaunch --preload": [*ours, f"--preload={modules}"],
+        "nodelaunch --no_standby": [*ours, "--no_standby"],
         "torchrun": [*theirs, "--max_restarts=100", "--monitor_interval=0.01"],
     }
+
+
+def await_standbys(command: list[str], log: str, times: int) -> None:
+    """Until the launcher has said that often that they are ready, if it keeps any."""
+    if "nodelaunch" in command and "--no_standby" not in command:
+        until(lambda: Path(log).read_text().count(" ready, in ") >= times, interval=0.2)
 
 
 def program(name: str, source: str) -> str:

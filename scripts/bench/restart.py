@@ -7,7 +7,17 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import Row, Rows, forget, interleaved, program, restarting_launchers, started, until
+from measure import (
+    Row,
+    Rows,
+    await_standbys,
+    forget,
+    interleaved,
+    program,
+    restarting_launchers,
+    started,
+    until,
+)
 
 RANKS = 8
 REDUCES = """
@@ -33,7 +43,8 @@ def all_reduced(attempt: int) -> float:
     return max(float(path.read_text()) for path in Path().glob(f"reduced{attempt}-*"))
 
 
-def recovery(attempt: int, way: str) -> float:
+def recovery(command: list[str], attempt: int, way: str) -> float:
+    await_standbys(command, "log", attempt)
     time.sleep(0.5)
     Path("trigger").write_text(way)
     return all_reduced(attempt) - float(Path("crashed").read_text())
@@ -42,15 +53,17 @@ def recovery(attempt: int, way: str) -> float:
 def trial(command: list[str]) -> Row:
     forget("reduced*")
     began = time.monotonic()
-    with started([*command, program("reduces.py", REDUCES)]) as job:
+    script = program("reduces.py", REDUCES)
+    with open("log", "w") as log, started([*command, script], stderr=log) as job:
         first = all_reduced(0) - began
+        await_standbys(command, "log", 1)
         top = psutil.Process(job.pid)
         memory = sum(p.memory_full_info().pss for p in [top, *top.children(recursive=True)])
         return {
             "start to first all-reduce (s)": first,
-            "SIGKILL of a rank to all-reduce again (s)": recovery(1, "kill"),
-            "an exception in a rank to all-reduce again (s)": recovery(2, "raise"),
-            "memory of ranks and launcher (PSS, MiB)": memory / 2**20,
+            "SIGKILL of a rank to all-reduce again (s)": recovery(command, 1, "kill"),
+            "an exception in a rank to all-reduce again (s)": recovery(command, 2, "raise"),
+            "memory of the whole job (PSS, MiB)": memory / 2**20,
         }
 
 
