@@ -23,7 +23,7 @@ usage: nodelaunch [FLAGS] SCRIPT [ARGS...]
 Start one process for each GPU of this node, and leave nothing running when the job ends.
 
   nodelaunch train.py --lr 3e-4
-  nodelaunch --nproc_per_node 4 --max_restarts 3 --preload torch train.py
+  nodelaunch --nproc_per_node 4 --max_restarts 3 train.py
   nodelaunch --nnodes 2:4 --rdzv_backend c10d --rdzv_endpoint boxa train.py
   nodelaunch --world_info=B64 --node_rank=1 --master_addr=boxa train.py
 

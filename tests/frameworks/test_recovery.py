@@ -1,4 +1,4 @@
-"""With only --max_restarts, a killed rank's standby takes over and the weights come out the same."""
+"""With only --max_restarts, standbys take over after a kill, and the weights come out the same."""
 
 import os
 import re

@@ -85,7 +85,7 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
         ),
         (
             "import logging; logging.basicConfig(level=40)",
-            "import logging; logging.basicConfig(level=10); import lib; lib.SEEN = logging.root.level",
+            "import logging as l; l.basicConfig(level=10); import lib; lib.SEEN = l.root.level",
             "10",
             "changes the root logger",
         ),
@@ -122,7 +122,8 @@ def test_library_that_opens_the_gpu_is_left_out(box):
     [
         "if ATTEMPT: os.environ['KNOB'] = 'on'\nimport lib",
         "os.environ['KNOB'] = 'on' if os.path.exists('marks/fail') else 'off'\nimport lib",
-        "ATTEMPT and os.environ.update(KNOB='on')\nlib = __import__('importlib').import_module('lib')",
+        "ATTEMPT and os.environ.update(KNOB='on')\nimport importlib as i\n"
+        "lib = i.import_module('lib')",
     ],
 )
 def test_rank_starts_again_cold_when_the_script_does_the_unforeseen(box, source):

@@ -146,8 +146,8 @@ def test_dead_standby_is_replaced_and_is_no_failure(box, signum):
 
 
 def test_standby_that_dies_as_it_is_promoted_costs_no_restart(box):
-    dies = "if EARLY:\n open('marks/in', 'w')\n while not os.path.exists('marks/go'): pass\n os.abort()"
-    install(box, lib=dies)
+    waits = "if EARLY:\n open('marks/in', 'w')\n while not os.path.exists('marks/go'): pass\n"
+    install(box, lib=waits + " os.abort()")
     job = box.launch(1, SAYS, *FLAGS)
     box.read("in")
     box.mark("fail")
