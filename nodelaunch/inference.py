@@ -11,7 +11,8 @@ from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, make_plan
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.task import Task, find_task, read_variable
+from nodelaunch.plan.starters import Task, read_variable
+from nodelaunch.plan.task import find_task
 from nodelaunch.plan.values import integer
 from nodelaunch.plan.world import one_rank_a_task, ranks_for
 from nodelaunch.wording import endpoint
@@ -38,7 +39,7 @@ def infer(gpus_per_rank: int | None = None) -> Placement:
     spec = Spec(words=["script"]).replace(gpus_per_rank=gpus_per_rank)
     if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
         return _from_rank_variables(spec, machine)
-    task = find_task(machine.environ, machine.host)
+    task = find_task(machine)
     task = task or Task("this node", 0, 1, 0, 1, "127.0.0.1", PortClaim().free())
     world = one_rank_a_task(spec, machine, task)
     env = make_plan(spec, machine, world, Attempt("", "")).ranks[0].env

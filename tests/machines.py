@@ -7,9 +7,10 @@ from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import find_world
 
 
-def plan_for(env=None, gpus=0, topology=None, amd=False, **flags):
+def plan_for(env=None, gpus=0, topology=None, amd=False, facts=None, **flags):
     gpus = (Gpu(amd=amd),) * gpus if isinstance(gpus, int) else gpus
     machine = Machine("here", "python", env or {}, 64, gpus, topology, Numactl("numactl"))
+    machine = machine._replace(**facts or {})
     spec = Spec(words=["train.py"]).replace(**flags)
     spec.check()
     return make_plan(spec, machine, find_world(spec, machine), Attempt("id", "/job"))

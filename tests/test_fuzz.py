@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.typedfile import decode
 from nodelaunch.plan.envfile import apply_settings, parse_env_file
 from nodelaunch.plan.filters import parse_filter
 from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
@@ -33,7 +32,7 @@ HOSTS = parse_hostfile("a slots=2\nn1\n", "hosts")
 JOB_FILE = "time = {0}\n[roles.a]\ncommand = {0}\nenv = {{ {0} = 1 }}\nafter = {0}\n"
 PARSERS = {
     "world info": (decode_world_info, LaunchError),
-    "hostfile": (lambda text: parse_hostfile(decode(text.encode()), "f"), LaunchError),
+    "hostfile": (lambda text: parse_hostfile(text, "f"), LaunchError),
     "host list": (parse_host_list, LaunchError),
     "filter": (lambda text: parse_filter(text, "--include", HOSTS), LaunchError),
     "env file": (lambda text: apply_settings({}, parse_env_file(f"A={text}", "f")), LaunchError),

@@ -153,3 +153,29 @@ def test_node_lists_expand_as_scontrol_does(slurm_cluster, text):
         expand_nodes(text)
         == slurm_cluster.output("login", "scontrol", "show", "hostnames", text).split()
     )
+
+
+@pytest.mark.parametrize(
+    "starter",
+    [
+        "srun -w node3 -n2 : -w node1 -n1",
+        "srun -w node3 --gres=gpu:2 : -w node1 --gres=gpu:1",
+        "env MASTER_ADDR=node3 mpiexec.hydra -hosts node3:2,node1:1 -n 3",
+        "salloc -N3 mpiexec.hydra -n 3",
+    ],
+    ids=["components", "components with uneven GPUs", "MPICH", "MPICH in Slurm"],
+)
+def test_heterogeneous_step_and_mpich_make_one_world(box, slurm_cluster, starter):
+    need_program("mpiexec.hydra")
+    job = box.spawn(
+        [*slurm_cluster.on("login"), *starter.split(), *LAUNCHER, box.script(ALL_REDUCES)]
+    )
+    assert job.wait() == 0 and job.out.count("sum 6") == 3
+
+
+@pytest.mark.parametrize("command", [[], ["run"]], ids=["agent", "run"])
+def test_one_job_under_srun_with_the_variables_of_pyxis(box, slurm_cluster, command):
+    hook = 'RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS exec "$@"'
+    srun = [*slurm_cluster.on("login"), "srun", "-N2", "--gres=gpu:2", "sh", "-c", hook, "sh"]
+    job = box.spawn([*srun, *LAUNCHER, *command, box.script(ALL_REDUCES)])
+    assert job.wait() == 0 and job.out.count("sum 10") == 4

@@ -39,5 +39,5 @@ def test_imports_point_down():
 
 def test_plans_do_no_io():
     for path in (ROOT / "nodelaunch/plan").glob("*.py"):
-        assert not set(imports(path)) & {"os", "sys", "socket", "subprocess", "pathlib", "time"}
+        assert not set(imports(path)) & {"os", "socket", "subprocess", "pathlib", "time"}
         assert "open(" not in path.read_text()

@@ -41,7 +41,7 @@ Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(Spec, argv, environ)
     spec.check()
-    if spec.runs_python and not spec.module:
+    if spec.runs_file:
         _refuse_if_meant_for_a_command(spec)
     return run_here(spec, environ)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+from nodelaunch.cli.run import main as run_main
 from nodelaunch.cli.run import parse_run
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.options import Group
@@ -58,12 +59,14 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     }
 
     def attempt(names: Sequence[str] = ()) -> Trial:
-        flags = spec.narrow(RunSpec).replace(module=1, no_local_rank=1, quiet=1)
+        flags = spec.narrow(RunSpec)
         if names:  # whichever host comes first is then the master
             unset = dict.fromkeys(("num_nodes", "nnodes", "master_addr", "master_port"))
             flags = flags.replace(include="@".join(filters[name] for name in names), **unset)
-        return _run([*flags.argv(), "nodelaunch.remote.selftest", str(spec.timeout)], environ)
+        return _run(_selftest(spec, flags), environ)
 
+    if spec.dry_run:
+        return run_main(_selftest(spec, spec.narrow(RunSpec)), environ)
     whole, names = attempt(), list(filters)
     if not whole.facts:  # it never began, and the report says which hosts are to blame
         print(whole.report, file=sys.stderr)
@@ -80,6 +83,11 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
         print("the all-reduce failed; testing the hosts in pairs", flush=True)
         print(_find_bad_hosts(names, lambda group: not attempt(group).status))
     return 1
+
+
+def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
+    quietly = flags.replace(module=1, no_local_rank=1, quiet=1)
+    return [*quietly.argv(), "nodelaunch.remote.selftest", str(spec.timeout)]
 
 
 def _run(argv: Sequence[str], environ: Mapping[str, str]) -> Trial:

@@ -15,6 +15,11 @@ COMMANDS = {
 
 
 def main() -> None:
+    starts_ranks = sys.argv[1:2] == ["run"] or not COMMANDS.keys() & sys.argv[1:2]
+    if starts_ranks and ("pydevd" in sys.modules or "viztracer.main" in sys.modules):
+        from nodelaunch.cli.tracers import run_outside_tracer
+
+        sys.exit(run_outside_tracer(sys.argv[1:], os.environ))
     # Nothing is running yet, so a signal can simply end us: with no traceback, and even as pid 1.
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         if signal.getsignal(signum) != signal.SIG_IGN:

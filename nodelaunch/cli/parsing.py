@@ -1,11 +1,14 @@
-"""Turns a command line into `Options`. Nothing after the script's name is looked at."""
+"""Turns a command line into `Options`, with an argparse parser built from their table."""
 
 from __future__ import annotations
 
+import argparse
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.environment import expand_home
 from nodelaunch.plan.options import Option, Options
 from nodelaunch.plan.spec import Spec
 from nodelaunch.wording import closest, quoted
@@ -19,71 +22,71 @@ class HelpWanted(Exception):
         self.options = options
 
 
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, kind: type[Options]) -> None:
+        # With a width, argparse does not import shutil to measure the terminal.
+        formatter = functools.partial(argparse.HelpFormatter, width=100)
+        super().__init__("nodelaunch", formatter_class=formatter, add_help=False)
+        self.add_argument("-h", "--help", action="store_const", const="", default=argparse.SUPPRESS)
+        for name, option in kind.declared().items():
+            self.add_argument(*option.spellings, dest=name, nargs="?", default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> Any:
+        raise argparse.ArgumentError(None, message)
+
+
 def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
-    declared, spellings = kind.declared(), kind.spellings()
+    """argparse gets one flag at a time. Given the whole line, it would take the script for the
+    value of --tee, and refuse an argument of the script's that abbreviates two of our flags.
+    """
+    parser, declared = _Parser(kind), kind.declared()
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
-    while words and (kind.interleaved or _is_flag(words[0])):
-        word = words.pop(0)
+    while words and (kind.interleaved or _is_flag(words[0])) and (word := words.pop(0)) != "--":
         if not _is_flag(word):
             passed.append(word)
             continue
-        if word == "--":
-            break
-        if word in ("-h", "--help"):
-            raise HelpWanted(kind)
-        flag, value = (word, None) if word in spellings else _split(word)
-        option = _find(flag, spellings, kind)
-        text = _take_value(option, flag, words) if value is None else value
-        given.setdefault(option.name, []).append(text)
-
-    for name, option in declared.items():
-        # An operator's PET_NNODES and the like must not contradict what the flags say.
-        overruled = "world_info" in given or ("standalone" in given and name.startswith(_OF_NODES))
-        wanted = [v for v in option.variables if not (overruled and v.startswith("PET_"))]
-        variable = next((v for v in wanted if environ.get(v)), None)
-        if variable and name not in given:
-            option.read(environ[variable], source=variable)
-            given[name] = [environ[variable]]
-    return kind(given, [*passed, *words])
+        name, text = _read_flag(parser, word, kind)
+        text = _take_value(declared[name], word, words) if text is None else text
+        given.setdefault(name, []).append(text)
+    return expand_home(kind(_with_variables(given, declared, environ), [*passed, *words]))
 
 
 def _is_flag(word: str) -> bool:
     return word.startswith("-") and word != "-"
 
 
-def _split(word: str) -> tuple[str, str | None]:
-    if not word.startswith("--"):
-        return word[:2], word[2:].removeprefix("=") or None
-    flag, equals, value = word.partition("=")
-    return flag, value if equals else None
+def _read_flag(parser: _Parser, word: str, kind: type[Options]) -> tuple[str, str | None]:
+    """Its name, and the value that is attached to it."""
+    typed, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
+    flag = typed[:2] + typed[2:].replace("-", "_") if typed.startswith("--") else typed
+    try:
+        ((name, attached),) = vars(parser.parse_args([flag])).items()
+    except argparse.ArgumentError:
+        raise LaunchError(_describe_unknown(typed, flag, kind)) from None
+    if name == "help":
+        raise HelpWanted(kind)
+    return name, value if equals else attached
 
 
-def _find(flag: str, spellings: Mapping[str, Option[Any]], kind: type[Options]) -> Option[Any]:
-    wanted = flag[:2] + flag[2:].replace("-", "_")
-    if wanted in spellings:
-        return spellings[wanted]
-    if kind is Spec and (command := _command_with(wanted)):
-        raise LaunchError(f"{flag} is a flag of {command}; write: nodelaunch {command} {flag} ...")
-    # No abbreviations: one that works today would break when a flag is added.
-    close = sorted(known for known in spellings if known.startswith(wanted))[:4]
-    close = close or closest(wanted, spellings)
-    hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
-    more = " The script's own flags go after it" if issubclass(kind, Spec) else ""
-    raise LaunchError(f"unknown flag {quoted(flag)}; {hint}{more}")
-
-
-def _command_with(flag: str) -> str | None:
+def _describe_unknown(typed: str, flag: str, kind: type[Options]) -> str:
     from nodelaunch.plan.runspec import RunSpec
     from nodelaunch.plan.submitspec import SubmitSpec
 
-    commands: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
-    return next((name for name, kind in commands.items() if flag in kind.spellings()), None)
+    others: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
+    for command, other in others.items():
+        if kind is Spec and flag in other.spellings():
+            return f"{typed} is a flag of {command}; write: nodelaunch {command} {typed} ..."
+    longer = sorted(known for known in kind.spellings() if known.startswith(flag))[:4]
+    close = longer or closest(flag, kind.spellings())
+    hint = f"did you mean {' or '.join(close)}?" if close else "see --help."
+    more = " The script's own flags go after it" if issubclass(kind, Spec) else ""
+    return f"{'ambiguous' if longer else 'unknown'} flag {quoted(typed)}; {hint}{more}"
 
 
 def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:
     if option.bare is not None:
-        takes_next = option.metavar and words and _accepts(option, words[0])
+        takes_next = option.metavar and words and option.accepts(words[0])
         return words.pop(0) if takes_next else option.bare
     if not words:
         raise LaunchError(f"{flag} needs a value: {flag} {option.metavar}")
@@ -95,9 +98,15 @@ def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:
     return words.pop(0)
 
 
-def _accepts(option: Option[Any], text: str) -> bool:
-    try:
-        option.parse(text)
-    except ValueError:
-        return False
-    return True
+def _with_variables(
+    given: dict[str, list[str]], declared: Mapping[str, Option[Any]], environ: Mapping[str, str]
+) -> dict[str, list[str]]:
+    for name, option in declared.items():
+        # An operator's PET_NNODES and the like must not contradict what the flags say.
+        overruled = "world_info" in given or ("standalone" in given and name.startswith(_OF_NODES))
+        wanted = [v for v in option.variables if not (overruled and v.startswith("PET_"))]
+        variable = next((v for v in wanted if environ.get(v)), None)
+        if variable and name not in given:
+            option.read(environ[variable], source=variable)
+            given[name] = [environ[variable]]
+    return given

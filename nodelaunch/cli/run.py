@@ -16,7 +16,8 @@ from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import apply_settings, gather_settings
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.values import OWN_PID
-from nodelaunch.remote.inputs import Launch, find_hosts, is_this_host, read_env_files
+from nodelaunch.remote.inplace import place_run
+from nodelaunch.remote.inputs import Launch, is_this_host, read_env_files
 from nodelaunch.wording import quoted
 
 T = TypeVar("T", bound=RunSpec)
@@ -35,7 +36,7 @@ Start an agent on every host, and behave like one local job. With no hosts, run 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse_run(RunSpec, argv, environ)
     spec.check()
-    hosts = find_hosts(spec, environ)
+    spec, hosts = place_run(spec, environ)
     settings, warnings = gather_settings(spec, environ, read_env_files(environ))
     idle = [*(() if spec.detach else ("name", "job_dir")), *(("stdin_rank",) if hosts[1:] else ())]
     warnings += [f"--{name} has no effect on this job" for name in idle if name in spec.given]
@@ -78,6 +79,11 @@ def _start(launch: Launch) -> int:
         print("nodelaunch: planned without asking the hosts", file=sys.stderr)
         print(show_ranks(plan_offline(spec, hosts, sys.executable), spec.json))
         return 0
+    if spec.dry_run and spec.launcher == "slurm" and "SLURM_JOB_ID" not in launch.environ:
+        raise LaunchError(
+            "a dry run submits no job, so it cannot ask Slurm's hosts for their GPUs or cores; "
+            "give --num_gpus and no binding, or run it inside an allocation"
+        )
     from nodelaunch.remote.run import run_fleet
 
     return run_fleet(launch)
@@ -102,4 +108,5 @@ def _run_one_node(launch: Launch) -> int:
     environ = with_interpreter_on_path(apply_settings(environ, settings))
     visible = visible_devices(read_machine(environ))
     # Other hosts cannot be asked, so one without a count is taken to be like this one.
-    return run_here(agent_spec(spec, hosts, {h.name: visible for h in hosts}), environ, on_start)
+    agent = agent_spec(spec, hosts, {host.name: visible for host in hosts})
+    return run_here(agent, environ, on_start)

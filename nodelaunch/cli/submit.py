@@ -8,7 +8,7 @@ from nodelaunch.cli.jobs import as_json, follow
 from nodelaunch.cli.parsing import parse
 from nodelaunch.jobs.entries import entries_of
 from nodelaunch.jobs.states import look
-from nodelaunch.jobs.submitting import script_for, submit_job
+from nodelaunch.jobs.submitting import script_if_dry, submit_job
 from nodelaunch.plan.submitspec import SubmitSpec
 
 HELP = """
@@ -25,8 +25,8 @@ Write a job folder with an sbatch script, and submit it. One agent runs on each 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(SubmitSpec, argv, {})  # the agents will read the PET_ variables for themselves
-    if spec.script_only or spec.dry_run:
-        print(script_for(spec), end="")
+    if script := script_if_dry(spec):
+        print(script, end="")
         return 0
     record = submit_job(spec, environ)
     if spec.json:

@@ -5,8 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping
+from typing import TypeVar
 
 from nodelaunch.host.sysfs import read_text
+from nodelaunch.plan.options import Options
+
+T = TypeVar("T", bound=Options)
+_PATHS = ("DIR", "FILE", "PATH", "IMAGE", "FROM")  # as the flags' help calls their values
 
 
 def inherited_environment() -> dict[str, str]:
@@ -27,6 +32,19 @@ def with_interpreter_on_path(environ: Mapping[str, str]) -> dict[str, str]:
     """So that ranks find the tools of an environment that was never activated."""
     folder, path = os.path.dirname(sys.executable), environ.get("PATH", os.defpath)
     return {**environ, "PATH": path if folder in path.split(":") else f"{folder}:{path}"}
+
+
+def expand_home(options: T) -> T:
+    """A shell leaves the ~ of --log_dir=~/logs alone, and a job file has no shell."""
+
+    def expand(text: str) -> str:  # each side of FROM:TO too
+        return ":".join(map(os.path.expanduser, text.split(":")))
+
+    declared, given = options.declared(), {**options.given}
+    for name, texts in given.items():
+        if declared[name].metavar.startswith(_PATHS):
+            given[name] = tuple(map(expand, texts))
+    return type(options)(given, options.words)
 
 
 def dlts_variables(root: str) -> dict[str, str]:

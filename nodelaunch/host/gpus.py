@@ -3,30 +3,47 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
 
+from nodelaunch.host.asking import ask
 from nodelaunch.host.sysfs import list_folder, read_fields, read_list, read_mask, read_text
 from nodelaunch.plan.machine import Gpu
 
 
-def read_gpus(root: str = "") -> tuple[Gpu, ...]:
-    return _nvidia(root) or _amd(root) or _nvidia_device_files(root)
+def read_gpus(root: str = "", environ: Mapping[str, str] = {}) -> tuple[Gpu, ...]:
+    return _nvidia(root) or _amd(root) or _nvidia_device_files(root) or _ask_driver(root, environ)
 
 
 def _nvidia(root: str) -> tuple[Gpu, ...]:
     base = f"{root}/proc/driver/nvidia/gpus"
+    is_capture = root and not os.path.isdir(f"{root}/dev")
     gpus = []
     for address in list_folder(base):  # PCI order
         info = read_fields(f"{base}/{address}/information")
         # /proc lists every GPU of the host, also those that a container or cgroup withholds.
         minor = info.get("Device Minor")
-        if root or minor is None or _can_open(f"/dev/nvidia{minor}"):
+        if is_capture or minor is None or _can_open(f"{root}/dev/nvidia{minor}"):
             gpus.append(Gpu(info.get("GPU UUID", ""), _local_cpus(root, address)))
     return tuple(gpus)
 
 
+def _ask_driver(root: str, environ: Mapping[str, str]) -> tuple[Gpu, ...]:
+    """/dev/nvidiaN is absent under WSL, and after a boot until some program has used the driver."""
+    has_driver = list_folder(f"{root}/proc/driver/nvidia/gpus") or os.path.exists(f"{root}/dev/dxg")
+    if not has_driver or any(map(_is_device_file, list_folder(f"{root}/dev"))):
+        return ()
+    listed = re.findall(r"(?m)^GPU \d+: .*\(UUID: (\S+)\)", ask(["nvidia-smi", "-L"], environ).out)
+    return _nvidia(root) or tuple(map(Gpu, listed))  # asking makes the files, where it may
+
+
+def _is_device_file(name: str) -> bool:
+    return name.startswith("nvidia") and name.removeprefix("nvidia").isdigit()
+
+
 def _nvidia_device_files(root: str) -> tuple[Gpu, ...]:
     """Some sandboxes pass the devices on, but not the driver's part of /proc."""
-    names = [name for name in list_folder(f"{root}/dev") if name.removeprefix("nvidia").isdigit()]
+    names = filter(_is_device_file, list_folder(f"{root}/dev"))
     return tuple(Gpu() for name in names if _can_open(f"{root}/dev/{name}"))
 
 

@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 
+from nodelaunch.host.allocation import read_allocation
 from nodelaunch.host.asking import ask
+from nodelaunch.host.cgroups import read_cpu_quota
 from nodelaunch.host.gpus import read_gpus
 from nodelaunch.host.programs import which
+from nodelaunch.host.sysfs import list_folder, read_text
 from nodelaunch.host.topology import allowed_cpus, read_topology
 from nodelaunch.plan.machine import Machine, Numactl
 
 
 def read_machine(environ: Mapping[str, str], binding: bool = False) -> Machine:
     root = environ.get("NODELAUNCH_SYSROOT", "")
-    cpus = len(allowed_cpus(root))
-    machine = Machine(os.uname().nodename, sys.executable, environ, cpus, read_gpus(root))
+    cpus, quota = len(allowed_cpus(root)), read_cpu_quota(root)
+    machine = Machine(
+        host=os.uname().nodename,
+        python=sys.executable,
+        environ=environ,
+        cpus=min(cpus, quota or cpus),
+        gpus=read_gpus(root, environ),
+        allocation=read_allocation(environ),
+        cpu_quota=quota if quota and quota < cpus else None,
+        torch_version=_read_torch_version(environ),
+    )
     if not binding:
         return machine
     return machine._replace(topology=read_topology(root), numactl=_try_numactl(environ))
+
+
+def _read_torch_version(environ: Mapping[str, str]) -> tuple[int, ...]:
+    """From its files, as importing it takes seconds."""
+    folders = sys.path[1:]
+    if python := environ.get("PYTHON_EXEC"):
+        lib = os.path.dirname(os.path.dirname(which(python, environ) or python)) + "/lib"
+        folders = [f"{lib}/{name}/site-packages" for name in list_folder(lib) if "python" in name]
+    for folder in filter(None, (*environ.get("PYTHONPATH", "").split(":"), *folders)):
+        text = read_text(f"{folder}/torch/version.py")
+        if text and (found := re.search(r"""(?m)^__version__ = ['"](\d+)\.(\d+)""", text)):
+            return int(found[1]), int(found[2])
+    return ()
 
 
 def _try_numactl(environ: Mapping[str, str]) -> Numactl:

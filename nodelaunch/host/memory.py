@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from nodelaunch.host.cgroups import cgroup_folders
 from nodelaunch.host.sysfs import read_fields, read_text
 
 _LARGEST_RESERVE = 8 << 30
@@ -43,10 +44,10 @@ def read_headroom(root: str = "") -> float:
     if "MemAvailable" in info:
         free, total = (int(info[name].split()[0]) << 10 for name in ("MemAvailable", "MemTotal"))
         levels.append((free, total))
-    for limit_file in {path for _, own in _counters(root) for path in _with_ancestors(own)}:
-        folder, is_v2 = root + os.path.dirname(limit_file), limit_file.endswith(".max")
-        limit = read_text(root + limit_file)
-        used = read_text(f"{folder}/memory.{'current' if is_v2 else 'usage_in_bytes'}")
+    for folder in cgroup_folders("memory", root):
+        is_v2 = os.path.exists(f"{folder}/memory.max")
+        files = ("max", "current") if is_v2 else ("limit_in_bytes", "usage_in_bytes")
+        limit, used = (read_text(f"{folder}/memory.{name}") for name in files)
         if limit.isdigit() and used.isdigit():
             words = read_text(f"{folder}/memory.stat").split()
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=False))
@@ -55,12 +56,6 @@ def read_headroom(root: str = "") -> float:
             levels.append((int(limit) - int(used) + reclaimable, int(limit)))
     spare = (free - min(total // 10, _LARGEST_RESERVE) for free, total in levels)
     return min(spare, default=float("inf"))
-
-
-def _with_ancestors(file: str) -> list[str]:
-    """Slurm sets its limit on the job, some levels above the task."""
-    *parts, name = file.split("/")
-    return ["/".join([*parts[:depth], name]) for depth in range(4, len(parts) + 1)]
 
 
 def _counters(root: str) -> list[tuple[str, str]]:

@@ -49,8 +49,16 @@ def all_processes() -> list[Process]:
 
 def catches(pid: int, signum: int) -> bool:
     """Whether the process has a handler for the signal."""
-    caught = read_fields(f"/proc/{pid}/status").get("SigCgt", "0")
-    return bool(int(caught, 16) >> (signum - 1) & 1)
+    return _is_in_mask(pid, "SigCgt", signum)
+
+
+def ignores(pid: int, signum: int) -> bool:
+    return _is_in_mask(pid, "SigIgn", signum)
+
+
+def _is_in_mask(pid: int, name: str, signum: int) -> bool:
+    mask = read_fields(f"/proc/{pid}/status").get(name, "0")
+    return bool(int(mask, 16) >> (signum - 1) & 1)
 
 
 def child_pids(pid: int) -> list[int]:

@@ -13,10 +13,11 @@ from nodelaunch.wording import quoted
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
-    """As shutil.which, whose import costs as much as starting a rank."""
-    folders = [""] if "/" in name else os.get_exec_path(environ)
-    paths = (os.path.join(folder, name) for folder in folders)
-    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+    if "/" in name:  # as most starts are, which then need not import shutil
+        return name if os.path.isfile(name) and os.access(name, os.X_OK) else None
+    import shutil
+
+    return shutil.which(name, path=environ.get("PATH", os.defpath))
 
 
 def check_program(name: str, environ: Mapping[str, str]) -> None:
@@ -45,5 +46,5 @@ def check_script(path: str, environ: Mapping[str, str]) -> None:
 
 def check_command(spec: Spec, script: str, machine: Machine) -> None:
     check_program(interpreter(machine) if spec.runs_python else script, machine.environ)
-    if spec.runs_python and not spec.module:
+    if spec.runs_file:
         check_script(script, machine.environ)

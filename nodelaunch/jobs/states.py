@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -19,21 +19,13 @@ from nodelaunch.node.results import first_cause
 from nodelaunch.report.outcome import Cause
 from nodelaunch.report.runrecord import cause_fields
 from nodelaunch.report.text import describe_cause
+from nodelaunch.slurm import states as slurm
 from nodelaunch.slurm.commands import Queue, sacct, scancel, squeue
 from nodelaunch.slurm.script import mark_of
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "gone", "unknown"]
 ENDED: tuple[State, ...] = ("completed", "failed", "cancelled", "gone")
-_FINAL = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "BOOT_FAIL",
-    "DEADLINE",
-)
+_UNKNOWN_STATE = "a state that this nodelaunch does not know"
 
 
 @dataclass(frozen=True)  # and no tuple, so that fields can be added
@@ -104,7 +96,11 @@ def stop_jobs(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]
     jobs = zip(entries, look(entries, environ), strict=True)
     live = {entry: job for entry, job in jobs if job.state not in ENDED}
     # Without its row, we cannot tell that the id is still this job's.
-    unknown = [live.pop(entry) for entry in list(live) if live[entry].state == "unknown"]
+    unknown = [
+        live.pop(entry)
+        for entry, job in list(live.items())
+        if job.state == "unknown" and not job.detail.endswith(_UNKNOWN_STATE)
+    ]
     with contextlib.ExitStack() as unless_stopped:
         for entry in live:
             with contextlib.suppress(OSError):
@@ -143,28 +139,35 @@ def _in_slurm(entry: Entry, queue: Queue, accounts: Mapping[str, str]) -> Job:
         return _job(entry, "unknown", queue.trouble)
     if not (row := queue.rows.get((entry.id, mark_of(entry.record.folder)))):
         accounted = accounts.get(entry.id, "")
-        if accounted in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED"):
+        if accounted and accounted not in (*slurm.ENDED, "PREEMPTED"):
             return _job(entry, "unknown", f"sacct says {accounted}, but squeue does not list it")
         return _ended(entry, accounted)
-    if row.state in _FINAL:
+    if row.state in slurm.ENDED:
         return _ended(entry, row.state)
     detail = row.state if row.reason in ("None", "") else f"{row.state} ({row.reason})"
-    has_nodes = row.state in ("RUNNING", "COMPLETING", "SUSPENDED")
-    return _job(entry, "running" if has_nodes else "pending", detail)
+    if row.state not in (*slurm.RUNNING, *slurm.WAITING, "PREEMPTED"):
+        return _job(entry, "unknown", f"{detail}, {_UNKNOWN_STATE}")
+    return _job(entry, "running" if row.state in slurm.RUNNING else "pending", detail)
 
 
 def _ended(entry: Entry, in_slurm: str = "") -> Job:
     """Its files tell how, together with Slurm's last state for it if that is known."""
     written = read_text(f"{entry.results}/status")
     status = int(written) if written.isdigit() else None
-    if (in_slurm == "COMPLETED" and not status) or (status == 0 and not in_slurm):
+    # Slurm says OUT_OF_MEMORY after any OOM kill, even when the job recovered.
+    has_succeeded = status == 0 and in_slurm in ("", "OUT_OF_MEMORY")
+    if has_succeeded or (in_slurm == "COMPLETED" and not status):
         return _job(entry, "completed", in_slurm, 0)
     if in_slurm == "CANCELLED" or os.path.exists(f"{entry.results}/stopped"):
         return _job(entry, "cancelled", in_slurm, status or 128 + signal.SIGTERM)
     if not (in_slurm or os.path.isdir(entry.record.folder)):
         return _job(entry, "gone", "its folder has been removed")
     detail = in_slurm or ("" if status else "it left no status")
-    return _job(entry, "failed", detail, status or LAUNCH_FAILED, first_cause(entry.results))
+    job = _job(entry, "failed", detail, status or LAUNCH_FAILED, first_cause(entry.results))
+    if in_slurm not in slurm.VERDICTS:
+        return job
+    verdict = f"Slurm says {in_slurm}: {slurm.VERDICTS[in_slurm]}"
+    return replace(job, report=f"{verdict}\n{job.report}".strip())
 
 
 def _job(

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 
 import nodelaunch
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
+from nodelaunch.host.allocation import slurm_version
+from nodelaunch.host.environment import expand_home
 from nodelaunch.host.programs import check_script, which
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.jobs.records import Record, make_folders, name_job_folder
@@ -16,25 +18,36 @@ from nodelaunch.node.files import remove_folder
 from nodelaunch.plan.jobfile import parse_job_file
 from nodelaunch.plan.roles import Role, place
 from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.plan.values import is_one_line
 from nodelaunch.slurm.commands import Refused, sbatch
 from nodelaunch.slurm.script import job_name, render
 from nodelaunch.slurm.steps import Site
 from nodelaunch.wording import quoted
 
 
-def script_for(spec: SubmitSpec) -> str:
+def script_if_dry(spec: SubmitSpec) -> str | None:
+    """The script, if the flags or the job file ask for nothing more."""
     spec, roles = _with_job_file(spec)
+    if not (spec.script_only or spec.dry_run):
+        return None
     return render(spec, _site(spec), roles, has_folder=False)
 
 
 def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
     spec, roles = _with_job_file(spec)
-    if spec.runs_python and not (roles or spec.module or spec.container or spec.setup):
+    if spec.runs_file and not (roles or spec.container or spec.setup):
         check_script(spec.words[0], environ)  # now, and not after hours in the queue
     if not which("sbatch", environ):
         raise LaunchError(
             "Slurm's sbatch is not on PATH; submit from a login node, or use --script_only",
             NOT_FOUND,
+        )
+    if spec.script_only:
+        raise LaunchError(f"{spec.words[0]}: script_only forbids submitting it; remove that key")
+    if roles[1:] and (found := slurm_version(environ)) and found < (22, 5):
+        raise LaunchError(
+            "before Slurm 22.05, steps cannot share a job's GPUs and memory, and this is "
+            f"{found[0]}.{found[1]:02}; submit each role as a job of its own, with --only"
         )
     site = _site(spec)
     script = render(spec, site, roles)
@@ -59,7 +72,7 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
 
 def _site(spec: SubmitSpec) -> Site:
     folder = name_job_folder(spec.job_dir, job_name(spec))
-    if "\\" in folder or not folder.isprintable():
+    if "\\" in folder or not is_one_line(folder):
         raise LaunchError(f"Slurm cannot log to {quoted(folder, 300)}; name another --job_dir")
     return Site(os.getcwd(), sys.executable, os.path.dirname(nodelaunch.__file__), folder)
 
@@ -70,13 +83,13 @@ def _with_job_file(spec: SubmitSpec) -> tuple[SubmitSpec, list[Role]]:
     if not spec.is_job_file:
         if spec.only:
             raise LaunchError("--only picks a role of a job file, such as job.toml; drop it")
-        return spec, []
+        return expand_home(spec), []
     if spec.words[1:]:
         raise LaunchError(f"a job file takes no arguments; put {quoted(spec.words[1])} before it")
     flags, roles = parse_job_file(read_typed_file(path, "job file"), path)
     for name, texts in spec.given.items():  # the command line wins
         flags[name] = [*flags.get(name, ()), *texts]
-    spec = SubmitSpec(flags, spec.words)
+    spec = expand_home(SubmitSpec(flags, spec.words))
     spec.check()
     if unfit := [flag for flag in ("preload", "module", "no_python", "nnodes") if flag in flags]:
         raise LaunchError(f"--{unfit[0]} does not apply to the commands of roles; drop it")

@@ -40,11 +40,7 @@ def write_json(path: str, value: object) -> None:
 
 
 def remove_folder(path: str) -> None:
-    """As shutil.rmtree, without its import time. What cannot be removed stays."""
-    with contextlib.suppress(OSError):
-        for entry in list(os.scandir(path)):
-            if entry.is_dir(follow_symlinks=False):
-                remove_folder(entry.path)
-            else:
-                os.unlink(entry.path)
-        os.rmdir(path)
+    """What cannot be removed stays."""
+    import shutil  # here, as it costs as much as starting a rank
+
+    shutil.rmtree(path, ignore_errors=True)

@@ -22,7 +22,7 @@ from nodelaunch.node.ports import PortClaim
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.task import DEFAULT_PORT
+from nodelaunch.plan.starters import DEFAULT_PORT
 from nodelaunch.plan.values import OWN_PID
 from nodelaunch.plan.variables import WARNING_VARIABLE
 from nodelaunch.plan.world import World, find_world

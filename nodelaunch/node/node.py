@@ -13,6 +13,7 @@ from nodelaunch.node.kernel import nameless_file, send_signal, tag_descendants
 from nodelaunch.node.live import LiveJob
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.runtime import Runtime
+from nodelaunch.node.shells import commands_of, outlives
 from nodelaunch.node.spawn import fork
 from nodelaunch.report.hang import Stack
 from nodelaunch.report.outcome import Cause
@@ -76,5 +77,10 @@ class Node:
 
     def _forward(self, signum: int) -> None:
         for rank in self.ranks:
-            if not rank.end:
-                send_signal(rank.process, signum)
+            if rank.end:
+                continue
+            has_trap = outlives(rank.process, signum)
+            commands = commands_of(rank.process, background=not has_trap)
+            # A shell with no trap would die of the signal, and the job with it.
+            for process in [rank.process, *commands] if has_trap or not commands else commands:
+                send_signal(process, signum)

@@ -14,6 +14,8 @@ from nodelaunch.report.outcome import Cause, signal_name
 
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# A wrapper such as `uv run` passes on a Ctrl-C that we have had from the terminal, 0.2 s later.
+_SAME_KEYPRESS = 0.5
 _WARNING = {"USR1": signal.SIGUSR1, "USR2": signal.SIGUSR2}.get(os.getenv(WARNING_VARIABLE, ""))
 
 
@@ -48,7 +50,7 @@ class Orders:
         self.forward: Callable[[int], object] = lambda signum: None
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
         self._forwarded = set[int](FORWARDED).difference(stopping)
-        self._interrupts = 0
+        self._interrupted_at = 0.0
         loop.watch(line, self._read_line)
         loop.on_signals({*signals, signal.SIGCHLD}, self._on_own_signal)
 
@@ -87,8 +89,9 @@ class Orders:
                 self.suspended = False
                 self._tree.signal_all(signal.SIGCONT)
         else:
-            self._interrupts += signum == signal.SIGINT
-            self.hurry = self._interrupts > 1
+            if signum == signal.SIGINT:
+                self._interrupted_at = self._interrupted_at or time.monotonic()
+                self.hurry |= time.monotonic() - self._interrupted_at > _SAME_KEYPRESS
             self._stop_for(signum)
 
     def _stop_for(self, signum: int) -> None:

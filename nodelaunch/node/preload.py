@@ -16,7 +16,7 @@ from nodelaunch.node.node import Node
 from nodelaunch.node.output.stream import Stream
 from nodelaunch.node.spawn import spawn
 from nodelaunch.node.standby import Standby
-from nodelaunch.node.starting import is_wrapped, with_hook
+from nodelaunch.node.starting import find_wrapper, with_hook
 from nodelaunch.plan.output import Route
 from nodelaunch.plan.ranks import RankPlan
 from nodelaunch.plan.variables import OF_A_ROUND
@@ -48,8 +48,8 @@ class Preload:
         self._servers: dict[_Kind, _Server] = {}
         self._replacements, self._has_forked = 0, False
         self._usable = bool(node.spec.preload)
-        if self._usable and is_wrapped(node.machine):
-            self._give_up("PYTHON_EXEC names a wrapper, and not an interpreter")
+        if self._usable and (wrapper := find_wrapper(node.machine)):
+            self._give_up(wrapper)
 
     def warm_up(self, ranks: Sequence[RankPlan]) -> None:
         """Start the imports that these ranks need, without waiting for them."""

@@ -13,7 +13,7 @@ from nodelaunch.node.importlog import ImportLog, Step, usable_steps
 from nodelaunch.node.node import Node
 from nodelaunch.node.preload import Preload
 from nodelaunch.node.standby import Standby
-from nodelaunch.node.starting import is_wrapped
+from nodelaunch.node.starting import find_wrapper
 from nodelaunch.plan.ranges import name_ranks
 from nodelaunch.plan.ranks import Plan, RankPlan
 from nodelaunch.plan.variables import OF_A_ROUND
@@ -34,9 +34,9 @@ class Standbys:
     def __init__(self, node: Node) -> None:
         self._node, self._preload = node, Preload(node)
         self.enabled = node.spec.wants_standbys and bool(node.job.state_folder)
-        if self.enabled and is_wrapped(node.machine):
+        if self.enabled and (wrapper := find_wrapper(node.machine)):
             self.enabled = False
-            node.console.info("no standbys: PYTHON_EXEC names a wrapper, and not an interpreter")
+            node.console.info(f"no standbys: {wrapper}")
         self._oom_kills = 0  # of standbys, during this attempt
         self._waiting: dict[int, Standby] = {}  # by local rank, as are the logs
         self._logs: dict[int, ImportLog] = {}

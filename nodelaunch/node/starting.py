@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Collection, Mapping
 
@@ -11,6 +12,7 @@ from nodelaunch.node.spawn import Stdio, spawn
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import RankPlan, interpreter
 from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 
 _HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
 
@@ -25,12 +27,17 @@ def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
     return hooked
 
 
-def is_wrapped(machine: Machine) -> bool:
-    """A wrapper could start Python without the hook, and nothing would hold the script back."""
+def find_wrapper(machine: Machine) -> str:
+    """What stands before the script, if anything. It could start Python without the hook, and
+    nothing would then hold the script back.
+    """
+    if TRACER in machine.environ:
+        return "the ranks run under a debugger or a tracer"
     path = which(interpreter(machine), machine.environ) or machine.python
     with contextlib.suppress(OSError), open(path, "rb") as file:
-        return file.read(4) != b"\x7fELF"
-    return False
+        if file.read(4) != b"\x7fELF":
+            return "PYTHON_EXEC names a wrapper, and not an interpreter"
+    return ""
 
 
 def reset_state(spec: Spec, plan: RankPlan) -> None:
@@ -57,4 +64,15 @@ def start_program(
     plan: RankPlan, environ: Mapping[str, str], stdio: Stdio, keep: Collection[int] = ()
 ) -> int:
     cpus = plan.binding.cpus if plan.binding and not plan.numactl else None
+    if TRACER in environ and plan.command[1:2] == ("-u",):
+        plan = plan._replace(command=_traced(plan.command, json.loads(environ[TRACER])))
     return spawn(plan.argv, environ, stdio, cpus, keep)
+
+
+def _traced(command: tuple[str, ...], forms: Mapping[str, list[str]]) -> tuple[str, ...]:
+    is_module = command[2] == "-m"
+    program, *arguments = command[2 + is_module :]
+    if program.startswith("-"):  # options for Python, which have no place in the tool's command
+        return command
+    form = forms["module" if is_module else "script"]
+    return (*(program if word == TRACED_PROGRAM else word for word in form), *arguments)

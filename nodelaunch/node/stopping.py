@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from nodelaunch.host.processes import Process, catches
 from nodelaunch.node.kernel import send_signal
 from nodelaunch.node.node import Node
 from nodelaunch.node.rank import Rank
+from nodelaunch.node.shells import commands_of, outlives
 from nodelaunch.node.tree import Tree
 from nodelaunch.report.lastwords import last_words
 
@@ -22,32 +23,47 @@ def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> 
 
     A rank's descendants are left alone until it has exited: it may need its DataLoader workers
     to finish a checkpoint. Under --no_python, where the rank may be a shell in front of the real
-    trainer, the same holds for each of its descendants in turn.
+    trainer, the same holds for each of its descendants in turn; but a shell that traps the
+    signal would keep it from the trainer for ever.
     """
     tree, signum, began = node.tree, node.orders.stop_signal, time.monotonic()
 
     def left() -> float:  # the grace can change, as when a signal overtakes a restart
         return 0 if node.orders.hurry else began + grace() - time.monotonic()
 
+    told: set[tuple[int, int]] = set()
+
+    def tell(processes: Iterable[Process], signum: int) -> None:
+        for process in processes:
+            if process.identity not in told:
+                told.add(process.identity)
+                send_signal(process, signum)
+                send_signal(process, signal.SIGCONT)
+
     running = {rank.process.pid: rank for rank in ranks if not rank.end}
+    # Listed first, so that what a trap goes on to run is left alone.
+    shells = [rank.process for rank in running.values() if outlives(rank.process, signum)]
+    foreground = [command for shell in shells for command in commands_of(shell, background=False)]
+    background = [command for shell in shells for command in commands_of(shell, background=True)]
+    background = [command for command in background if command not in foreground]
     for rank in running.values():
         rank.ask_to_stop(signum)
     for process in tree.members():
         if signum == signal.SIGINT and process.group in running and process.pid not in running:
             send_signal(process, signum)  # to the whole group, as from a terminal
         send_signal(process, signal.SIGCONT)
+    if signum != signal.SIGINT:
+        tell(foreground, signal.SIGTERM)
 
-    told: set[tuple[int, int]] = set()
+    seen = None
     while not tree.is_empty() and left() > 0:
-        for process in _orphans(tree, ranks, topmost=not node.spec.runs_python):
-            if process.identity not in told:
-                told.add(process.identity)
-                send_signal(process, signal.SIGTERM)
-                send_signal(process, signal.SIGCONT)
-        seen = tree.reaped
-        while tree.reaped == seen and left() > 0:
-            _end_doomed(ranks)
-            tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
+        if seen != tree.reaped:
+            seen = tree.reaped
+            tell(_orphans(tree, ranks, topmost=not node.spec.runs_python), signal.SIGTERM)
+        if left() < grace() / 2:  # the trap has had its chance to pass the signal on
+            tell(background, signal.SIGTERM)
+        _end_doomed(ranks)
+        tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
 
     for rank in ranks:
         if not rank.end:

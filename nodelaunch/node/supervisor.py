@@ -26,7 +26,7 @@ from nodelaunch.node.stopping import stop_tree
 from nodelaunch.node.watchdog import Watchdog
 from nodelaunch.node.wiring import Wiring
 from nodelaunch.plan.ranks import Plan, RankPlan
-from nodelaunch.report.blame import blame, doubt
+from nodelaunch.report.blame import blame, blame_stuck, doubt
 from nodelaunch.report.explain import Evidence, explain
 from nodelaunch.report.outcome import Cause, Outcome
 
@@ -88,6 +88,8 @@ class Supervisor:
         if self._failed and not (self._cause or self._node.orders.stop):
             own = blame(ends)
             cause = cause if cause and (own.secondhand or cause.time < own.time) else own
+        if cause and cause.secondhand:  # the victims may all be on other nodes
+            cause = blame_stuck(ends) or cause
         if cause and cause is not self._rounds.interruption:
             cause = explain(cause, ends, evidence)
         return cause

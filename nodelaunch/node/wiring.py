@@ -9,7 +9,7 @@ import time
 from nodelaunch.node.node import Node
 from nodelaunch.node.output.logfile import LogFile
 from nodelaunch.node.output.stream import Stream
-from nodelaunch.node.output.terminal import open_pty
+from nodelaunch.node.output.terminal import open_pty, size_of
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.spawn import Stdio
 from nodelaunch.plan.ranks import RankPlan
@@ -31,8 +31,10 @@ class Outputs:
         self.is_terminal = is_typed_at(node, plan)
         self._open: list[int] = []
         try:
-            self._open += open_pty() if self.is_terminal else os.pipe()
-            self._open += os.pipe()
+            self._open += open_pty(size_of(1)) if self.is_terminal else os.pipe()
+            # tqdm and wandb ask whether stderr is a terminal.
+            size = node.console.stderr_size if plan.routes[1].console else None
+            self._open += open_pty(size) if size else os.pipe()
         except OSError:
             self.close()
             raise
@@ -76,10 +78,20 @@ class Wiring:
         stdin = os.dup(0) if has_stdin else os.open(os.devnull, os.O_RDONLY)
         closing.callback(os.close, stdin)
         ends = zip(outputs.take_readers(), plan.routes, node.console.screens, strict=True)
-        for reader, route, screen in ends:
+        for is_stderr, (reader, route, screen) in zip((False, True), ends, strict=True):
             for path in (*route.files, route.matches_file):
                 self._open_log(path)
-            self.streams.append(Stream(node.loop, reader, route, screen, self._logs))
+            self.streams.append(
+                Stream(
+                    node.loop,
+                    reader,
+                    route,
+                    screen,
+                    self._logs,
+                    is_stderr=is_stderr,
+                    is_typed_at=outputs.is_terminal,
+                )
+            )
             self.streams[-1].begin(self._note_output)
         return Rank(plan, *self.streams[-2:]), (stdin, *outputs.writers)
 

@@ -14,7 +14,7 @@ from nodelaunch.plan.machine import Gpu, Machine
 from nodelaunch.plan.ranks import Attempt, RankPlan, make_plan
 from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.task import DEFAULT_PORT
+from nodelaunch.plan.starters import DEFAULT_PORT
 from nodelaunch.plan.world import find_world
 
 
@@ -27,7 +27,7 @@ def needs_counting(spec: RunSpec, hosts: Sequence[Host]) -> bool:
 
 def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Sequence[str]]) -> Spec:
     """What all agents have in common. Each adds its --node_rank, and the driver the master."""
-    agent = spec.narrow(Spec).replace(dry_run=None, json=None, standalone=None)
+    agent = spec.narrow(Spec).replace(standalone=None)
     if spec.nnodes and not spec.recovers:
         agent = agent.replace(nnodes=None)  # it has only picked the hosts
     if len(hosts) > 1 and spec.recovers and not spec.no_ssh:

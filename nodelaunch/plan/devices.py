@@ -40,6 +40,9 @@ def _inherited(machine: Machine) -> tuple[str, ...] | None:
     name = HIP if HIP in machine.environ and _is_amd(machine) else CUDA
     if name in machine.environ:
         return _split(machine.environ[name])
+    # Docker's runtime names a container's MIG instances here. /proc shows only their GPUs.
+    if (given := machine.environ.get("NVIDIA_VISIBLE_DEVICES", "")).startswith("MIG-"):
+        return _split(given)
     rocr = _rocr(machine)
     return None if rocr is None else _indices(len(rocr))
 

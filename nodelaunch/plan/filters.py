@@ -40,11 +40,9 @@ def parse_filter(text: str, flag: str, hosts: Sequence[Host]) -> dict[str, tuple
     known = {host.name for host in hosts}
     users = {host.user for host in hosts} - known
     found: dict[str, tuple[str, ...]] = {}
-    for part in set(text.split("@")) - users if text not in known else [text]:
+    for part in [p for p in text.split("@") if p not in users] if text not in known else [text]:
         names, colon, listed = (part, "", "") if part in known else part.partition(":")
-        devices = (
-            tuple(dict.fromkeys(device.strip() for device in listed.split(","))) if colon else ()
-        )
+        devices = [device.strip() for device in listed.split(",")] if colon else []
         if "" in devices or not names.strip() or not listed.isprintable():
             raise LaunchError(f"{flag}: expected a,b or a@b:0,2, got {quoted(text)}")
         for host in parse_host_list(names, flag):
@@ -52,7 +50,14 @@ def parse_filter(text: str, flag: str, hosts: Sequence[Host]) -> dict[str, tuple
                 some = ", ".join(host.name for host in hosts[:8])
                 raise LaunchError(f"{flag}: {host.name} is not one of the hosts ({some})")
             found[host.name] = (*found.get(host.name, ()), *devices)
-    return found
+    return {name: _in_order(devices) for name, devices in found.items()}
+
+
+def _in_order(devices: Sequence[str]) -> tuple[str, ...]:
+    """Each once, and numbers from the lowest, as DeepSpeed reads them."""
+    unique = list(dict.fromkeys(devices))
+    are_numbers = all(device.isdecimal() for device in unique)
+    return tuple(sorted(unique, key=lambda id: id.zfill(20)) if are_numbers else unique)
 
 
 def devices_of(spec: RunSpec, host: Host, visible: Sequence[str]) -> list[str]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import graphlib
 import re
+import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from typing import Any
 
 from nodelaunch.errors import LaunchError
@@ -52,12 +53,12 @@ def parse_job_file(text: str, source: str) -> tuple[dict[str, list[str]], list[R
 
 
 def _parse_toml(text: str, source: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
-        toml = __import__("tomllib" if find_spec("tomllib") else "tomli")
-    except ImportError:
-        raise LaunchError("on Python 3.10, job files need: pip install tomli") from None
-    try:
-        document: dict[str, Any] = toml.loads(text)
+        document: dict[str, Any] = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise LaunchError(f"{source}: {error}; expected TOML, with text in quotes") from None
     return document
@@ -119,15 +120,16 @@ def _convert(key: str, value: Any) -> object:
 
 
 def _check_order(roles: Sequence[Role], source: str) -> None:
-    names, started = [role.name for role in roles], set[str]()
+    names = [role.name for role in roles]
     for role in roles:
         for other in role.after:
             if other not in names:
                 problem = f"{source}: roles.{role.name}.after: there is no role {quoted(other)}"
                 raise LaunchError(f"{problem}; expected one of {', '.join(names)}")
-    for _ in roles:
-        started.update(role.name for role in roles if started.issuperset(role.after))
-    if stuck := [name for name in names if name not in started]:
+    try:
+        graphlib.TopologicalSorter({role.name: role.after for role in roles}).prepare()
+    except graphlib.CycleError as error:
+        stuck = [name for name in names if name in error.args[1]]
         raise LaunchError(
             f"{source}: roles.{stuck[0]}.after: {', '.join(stuck)} would wait for ever"
-        )
+        ) from None

@@ -40,6 +40,13 @@ class Numactl(NamedTuple):
     problem: str = ""
 
 
+class Allocation(NamedTuple):
+    """The hosts that PBS or LSF has given the job, once for each of their slots."""
+
+    variable: str = ""  # that names them
+    slots: tuple[str, ...] = ()
+
+
 class Machine(NamedTuple):
     host: str
     python: str
@@ -49,3 +56,6 @@ class Machine(NamedTuple):
     topology: Topology | None = None  # read only when ranks are to be bound
     numactl: Numactl = Numactl()
     uneven_gpus: bool = False  # among the nodes of its Slurm job, which must then meet to count
+    allocation: Allocation = Allocation()
+    cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
+    torch_version: tuple[int, ...] = ()  # of the ranks' interpreter; empty if none was found

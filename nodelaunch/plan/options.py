@@ -58,6 +58,13 @@ class Option(Generic[T]):
     def spellings(self) -> tuple[str, ...]:
         return (f"--{self.name}", *self.aliases)
 
+    def accepts(self, text: str) -> bool:
+        try:
+            self.parse(text)
+        except ValueError:
+            return False
+        return True
+
     def read(self, text: str, source: str | None = None) -> Any:
         try:
             return self.parse(text)

@@ -76,7 +76,10 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
 
     base = attempt.log_folder or attempt.state_folder
     logs = attempt.log_folder and f"{attempt.log_folder}/attempt_{attempt.number}"
-    warnings += _doubts(spec, world)
+    warnings += [*world.warnings, *_doubts(spec, world)]
+    is_mig = any(id.startswith("MIG-") for id in devices)
+    if is_mig and world.local_size > 1 and not (spec.virtual_local_rank or _has_own_gpus(world)):
+        warnings.append("CUDA may show a process only one MIG instance; add --virtual_local_rank")
 
     ranks = []
     for rank, local_rank in enumerate(world.local_ranks, world.first_rank):
@@ -97,7 +100,10 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
         binding = bindings.get(local_rank)
         # torchrun's modes respect the user's thread count; DeepSpeed's binding replaces it.
         if binding and not (spec.numa_binding and "OMP_NUM_THREADS" in machine.environ):
-            env["OMP_NUM_THREADS"] = str(binding.threads)
+            share = max((machine.cpu_quota or 0) // world.local_size, 1)
+            env["OMP_NUM_THREADS"] = str(
+                min(binding.threads, share) if machine.cpu_quota else binding.threads
+            )
         ranks.append(
             RankPlan(
                 rank=rank,
@@ -137,10 +143,20 @@ def _command(spec: Spec, machine: Machine, local_rank: int, as_told: str) -> tup
         words = tuple(word.replace("${local_rank}", str(local_rank)) for word in words)
     script, *arguments = words
     if spec.passes_local_rank:
-        arguments.insert(0, f"--local_rank={as_told}")
+        # After Python's own options, and the code, module or script that ends them.
+        at = _python_words(words) - 1 if spec.has_python_options else 0
+        arguments.insert(at, f"--local_rank={as_told}")
     if not spec.runs_python:
         return (script, *arguments)
     return (interpreter(machine), "-u", *(["-m"] if spec.module else []), script, *arguments)
+
+
+def _python_words(words: tuple[str, ...]) -> int:
+    for count, (before, word) in enumerate(zip(("", *words), words, strict=False), 1):
+        is_program = before in ("-c", "-m") or not (word.startswith("-") or before in ("-X", "-W"))
+        if is_program:
+            return count
+    return len(words)
 
 
 def _has_own_gpus(world: World) -> bool:

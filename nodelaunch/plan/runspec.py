@@ -9,6 +9,8 @@ from nodelaunch.plan.options import Group
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.values import integer, nonempty, one_of, seconds
 
+HYDRA = ("mpich", "impi", "mvapich")  # the MPIs that share this launcher
+
 _hosts = Group("Hosts")
 _transport = Group("Reaching them")
 _environment = Group("Their environment")
@@ -40,9 +42,9 @@ class RunSpec(Spec):
 
     launcher = _transport.value(
         "NAME",
-        lambda text: one_of("ssh", "pdsh", "slurm", "openmpi")(text.lower()),
+        lambda text: one_of("ssh", "pdsh", "slurm", "openmpi", *HYDRA)(text.lower()),
         "ssh",
-        "ssh, pdsh, slurm or openmpi.",
+        "ssh, pdsh, slurm, openmpi, mpich, impi or mvapich.",
     )
     launcher_args = _transport.value("'ARGS'", values.shell_words, None, "More arguments for it.")
     ssh_port = _transport.value("PORT", integer(1, 65_535), None, "Default: as ssh is configured.")

@@ -64,7 +64,9 @@ class Spec(Options):
     module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
     no_python = _program.switch("Run the script itself, as a program.", pet=True)
     run_path = _program.switch("Run the script with Python, even with --no_python.", pet=True)
-    no_local_rank = _program.switch("Do not pass --local_rank=N to the script.")
+    no_local_rank = _program.switch(
+        "Do not pass --local_rank=N to the script.", aliases=["--use_env"]
+    )
 
     gpus_per_rank = _placement.value(
         "K", integer(1, MAX_LOCAL_RANKS), None, "Give each rank K GPUs, in NODELAUNCH_DEVICES."
@@ -281,7 +283,8 @@ class Spec(Options):
 
     @property
     def wants_standbys(self) -> bool:
-        return self.recovers and self.runs_python and not (self.no_standby or self.no_stack_hook)
+        is_held = self.runs_python and not self.has_python_options  # -I or -S would skip the hook
+        return self.recovers and is_held and not (self.no_standby or self.no_stack_hook)
 
     @property
     def wants_rendezvous(self) -> bool:
@@ -318,6 +321,16 @@ class Spec(Options):
     @property
     def runs_python(self) -> bool:
         return self.run_path or not self.no_python
+
+    @property
+    def has_python_options(self) -> bool:
+        """As in: nodelaunch -- -c CODE."""
+        return self.runs_python and self.words[0].startswith("-")
+
+    @property
+    def runs_file(self) -> bool:
+        """Whether the first word is the path of a Python script."""
+        return self.runs_python and not (self.module or self.has_python_options)
 
     @property
     def binds(self) -> bool:
@@ -357,6 +370,8 @@ class Spec(Options):
                 raise LaunchError(
                     f"{self.spelled(first)} and {self.spelled(second)} {why}; drop one"
                 )
+        if self.preload and self.has_python_options:
+            raise LaunchError("--preload needs a script or --module, and no options for Python")
         self._check_json()
         most = self.nnodes[1] if self.nnodes else 1
         if self.standalone and most > 1:

@@ -13,6 +13,7 @@ EVERY_RANK = -1
 LAST = -1
 OWN_PID = -1
 _MOST_TASKS = 100_000
+_PADDING = " \t\n\"'"
 
 
 def boolean(text: str) -> bool:
@@ -80,7 +81,7 @@ def endpoint(text: str) -> tuple[str, int | None] | None:
     if not colon or text.endswith("]") or (":" in host and not host.endswith("]")):
         return address(text.strip()), None
     try:
-        return address(host), integer(0, 65_535)(port)
+        return address(host or "localhost"), integer(0, 65_535)(port)
     except ValueError:
         raise ValueError("expected HOST, HOST:PORT or [IPV6]:PORT") from None
 
@@ -105,10 +106,12 @@ def node_range(text: str) -> tuple[int, int]:
 
 
 def settings(text: str) -> dict[str, str]:
-    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
-    if not all(key.strip() and value.strip() for key, _, value in pairs):
+    """Quotes may be left around a value or the whole, where no shell has read the line."""
+    parts = (part.partition("=") for part in text.split(",") if part.strip(_PADDING))
+    pairs = {key.strip(_PADDING): value.strip(_PADDING) for key, _, value in parts}
+    if not all(key and value for key, value in pairs.items()):
         raise ValueError("expected KEY=VALUE,KEY=VALUE")
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    return pairs
 
 
 def signal_number(text: str) -> int:
@@ -213,8 +216,13 @@ def variable(text: str) -> tuple[str, str | None]:
     return name, value if equals else None
 
 
+def is_one_line(text: str) -> bool:
+    """Not isprintable(), which refuses the joiners in emoji, and accents in the C locale."""
+    return not re.search("[\0-\x1f\x7f-\x9f\u2028\u2029]", text)
+
+
 def line(text: str) -> str:
-    if not text or not text.isprintable():
+    if not text or not is_one_line(text):
         raise ValueError("expected one line of text")
     return text
 

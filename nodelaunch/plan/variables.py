@@ -10,11 +10,13 @@ from nodelaunch.plan.world import World
 RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
 # A batch script tells them which signal the ranks get when the agents get SIGWINCH.
 WARNING_VARIABLE = "NODELAUNCH_WARNING"
+# Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
+TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
 # What a launcher or a scheduler tells one rank about itself. It must not reach another job.
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING)"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|WARNING|TRACER)"
 )
 # What may differ from one attempt to the next, for the same local rank.
 OF_A_ROUND = (
@@ -48,12 +50,19 @@ def shared_variables(
         # Rank 0 hosts the store. An inherited True would make it wait for one for ever.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
-    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
-    if spec.enable_elastic_training:
-        defaults["NCCL_ASYNC_ERROR_HANDLING"] = 1
+    environ, defaults = machine.environ, dict[str, object]()
+    # Torch before 2.2 knows only the old name. Later ones warn of it, and prefer the new one.
+    new, old = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
+    defaults[new] = environ.get(old, 1)
+    if spec.enable_elastic_training or () < machine.torch_version < (2, 2):
+        defaults[old] = environ.get(new, 1)
+    if world.nodes > 1 and (interface := environ.get("SM_NETWORK_INTERFACE_NAME")):
+        defaults |= dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), interface)
     if not spec.no_stack_hook:
         defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
     if world.local_size > 1:
         defaults["OMP_NUM_THREADS"] = 1
-    values.update({name: value for name, value in defaults.items() if name not in machine.environ})
+    elif machine.cpu_quota:  # torch would count the machine's cores, and be throttled
+        defaults["OMP_NUM_THREADS"] = machine.cpu_quota
+    values.update({name: value for name, value in defaults.items() if name not in environ})
     return {name: str(value) for name, value in values.items()}

@@ -9,7 +9,8 @@ from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.task import DEFAULT_PORT, Task, find_task, read_variable
+from nodelaunch.plan.starters import DEFAULT_PORT, Task, read_variable
+from nodelaunch.plan.task import find_task, is_inside_rank
 from nodelaunch.plan.values import integer
 from nodelaunch.plan.worldinfo import decode_world_info
 from nodelaunch.wording import counted
@@ -29,6 +30,7 @@ class World(NamedTuple):
     task: Task | None = None  # set when each of the node's ranks has an agent of its own
     meets: bool = False  # the rest is then provisional, until a rendezvous settles it
     origin: str = ""  # how the world was worked out, when the flags did not say
+    warnings: tuple[str, ...] = ()
 
     @property
     def local_ranks(self) -> range:
@@ -43,7 +45,7 @@ def find_world(spec: Spec, machine: Machine) -> World:
         world = _from_world_info(spec, spec.world_info)
     elif spec.is_torchrun:
         world = _from_torchrun_flags(spec, machine)
-    elif (task := find_task(machine.environ, machine.host)) and task.size > 1:
+    elif (task := find_task(machine)) and task.size > 1:
         world = _from_task(spec, machine, task)
     else:
         world = _alone(spec, machine)
@@ -111,7 +113,12 @@ def _check_node_rank(node_rank: int, nodes: int) -> None:
 
 
 def _alone(spec: Spec, machine: Machine) -> World:
-    world = _even_world(spec, machine, 1, spec.node_rank)
+    world, environ = _even_world(spec, machine, 1, spec.node_rank), machine.environ
+    if not is_inside_rank(environ):
+        _refuse_to_leave_hosts_idle(machine)
+        if "RANK" in environ and environ.get("WORLD_SIZE", "1") != "1":
+            ignored = "RANK and WORLD_SIZE are set, but this job is of one node; see --nnodes"
+            world = world._replace(warnings=(ignored,))
     reasons = []
     if "SLURM_JOB_ID" in machine.environ:
         reasons.append("this node alone, as this is no srun step of several tasks")
@@ -120,6 +127,16 @@ def _alone(spec: Spec, machine: Machine) -> World:
             "one for each visible GPU" if visible_devices(machine) else "no GPU is visible"
         )
     return world._replace(origin="; ".join(reasons))
+
+
+def _refuse_to_leave_hosts_idle(machine: Machine) -> None:
+    variable, slots = machine.allocation
+    if len(hosts := set(slots)) > 1:
+        raise LaunchError(
+            f"{variable} names {len(hosts)} hosts, but no launcher has started a task on each; "
+            "use nodelaunch run in place of nodelaunch, or put mpiexec before it, or add "
+            "--standalone to use this host alone"
+        )
 
 
 def _from_world_info(spec: Spec, text: str) -> World:
@@ -146,10 +163,7 @@ def _from_world_info(spec: Spec, text: str) -> World:
 
 def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
     nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
-    task = find_task(environ, machine.host) if nodes > 1 else None
-    may_differ = spec.recovers  # the rest are then spares
-    if task and (task.size != task.nodes or (task.nodes != nodes and not may_differ)):
-        task = None
+    task = _task_for_flags(spec, machine, nodes)
     node_rank, origin = spec.node_rank, ""
     if nodes > 1 and "node_rank" not in spec.given:
         if task:
@@ -166,6 +180,37 @@ def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
     if task and "master_addr" not in spec.given:
         return _with_master_of(task, spec, world)
     return world
+
+
+def _task_for_flags(spec: Spec, machine: Machine, nodes: int) -> Task | None:
+    """The task that fills in what torchrun's flags leave out, if it fits them."""
+    names_master = "master_addr" in spec.given or bool(spec.rdzv_endpoint)
+    if spec.standalone or (
+        spec.nnodes and (nodes == 1 or ("node_rank" in spec.given and names_master))
+    ):
+        return None
+    task = find_task(machine)
+    if not spec.nnodes and not (task and task.size > 1) and not is_inside_rank(machine.environ):
+        _refuse_to_leave_hosts_idle(machine)
+    if not task or task.size == 1:
+        return None
+    if not spec.nnodes:
+        raise LaunchError(
+            f"this is {task.describe()}, but the --rdzv flags without --nnodes make each a job of "
+            f"its own; add --nnodes {task.nodes}, or --standalone if you mean that"
+        )
+    if task.size == task.nodes and (task.nodes == nodes or spec.recovers):  # the rest are spares
+        return task
+    if (
+        "node_rank" in spec.given
+        or "JOB_COMPLETION_INDEX" in machine.environ
+        or spec.wants_rendezvous
+    ):
+        return None
+    raise LaunchError(
+        f"{spec.spelled('nnodes')} needs one task on each of {nodes} nodes, but this is "
+        f"{task.describe()}, on {counted(task.nodes, 'node')}; change either, or give --node_rank"
+    )
 
 
 def _from_task(spec: Spec, machine: Machine, task: Task) -> World:

@@ -73,7 +73,7 @@ class Visit:
             self.send("ready", ranks=job.world.local_size)
             while self._receive()["is"] != "go":
                 pass
-            link = (self._token, self._inbox, setup["lost_timeout"])
+            link = (self._token, self._inbox, setup["lost_timeout"], setup.get("terminal"))
             return run_agent(job, make_rounds, lambda node, rounds: Link(node, rounds, *link))
 
     def send(self, kind: str, **fields: object) -> None:

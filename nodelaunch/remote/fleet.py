@@ -15,6 +15,7 @@ from nodelaunch.node.output.outlet import Outlet
 from nodelaunch.node.runtime import Runtime
 from nodelaunch.node.spawn import spawn
 from nodelaunch.plan.hostfile import Host
+from nodelaunch.plan.runspec import HYDRA
 from nodelaunch.remote import transports
 from nodelaunch.remote.frames import Decoder, Frame
 from nodelaunch.remote.inputs import Launch, is_this_host
@@ -104,10 +105,14 @@ class Fleet:
                 command = transports.mpirun(
                     spec, peer.host, command, f"{self._scratch}/{peer.token}"
                 )
+            elif spec.launcher in HYDRA:
+                command = transports.hydra(spec, peer.host, command)
             elif not is_this_host(peer.host) or spec.force_multi or spec.ssh_port:
                 command = transports.ssh(spec, peer.host, command)
             if is_this_host(peer.host) and command[0] != "ssh":  # as if it had logged in
                 self._start(command, [peer], transports.login_variables(self._environ))
+            elif spec.launcher in HYDRA:
+                self._start(command, [peer], transports.hydra_variables(spec, self._environ))
             else:
                 self._start(command, [peer], self._environ)
 

@@ -7,14 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.allocation import read_allocation
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.envfile import Setting, parse_env_file
 from nodelaunch.plan.filters import select_hosts
 from nodelaunch.plan.hostfile import Host, parse_host_list, parse_hostfile
 from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.starters import slurm_components
 from nodelaunch.wording import quoted
 
 _DEFAULT_HOSTFILE = "/job/hostfile"
+_LOCAL = Host("localhost")
 
 
 class Launch(NamedTuple):
@@ -26,19 +29,7 @@ class Launch(NamedTuple):
 
 
 def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:
-    path, allocation = spec.hostfile, environ.get("SLURM_JOB_NODELIST")
-    if path is None and not spec.host and not spec.standalone and os.path.isfile(_DEFAULT_HOSTFILE):
-        path = _DEFAULT_HOSTFILE
-    if spec.host:
-        hosts = parse_host_list(spec.host)
-    elif path:
-        fix = "check its path, or name hosts with --host"  # which colossalai's -H means
-        hosts = parse_hostfile(read_typed_file(path, "hostfile", fix), path)
-    elif path is None and allocation and not spec.standalone:
-        hosts = parse_host_list(allocation, "SLURM_JOB_NODELIST")
-    else:
-        hosts = [Host("localhost")]
-    hosts = select_hosts(spec, hosts)
+    hosts = select_hosts(spec, named_hosts(spec) or _allocated_hosts(environ) or [_LOCAL])
     if spec.standalone and len(hosts) > 1:
         raise LaunchError(f"--standalone is one node, but there are {len(hosts)} hosts; drop it")
     names_another = any(host.name == spec.master_addr for host in hosts[1:])
@@ -48,6 +39,31 @@ def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:
             f"{hosts[0].name}; drop the flag, or name {spec.master_addr} first"
         )
     return hosts
+
+
+def named_hosts(spec: RunSpec) -> list[Host]:
+    """Those that the user names, or an operator's hostfile; empty if it is left to us."""
+    path = spec.hostfile
+    if spec.host:
+        return parse_host_list(spec.host)
+    if path is None and not spec.standalone and os.path.isfile(_DEFAULT_HOSTFILE):
+        path = _DEFAULT_HOSTFILE
+    if path and path != os.devnull:
+        fix = "check its path, or name hosts with --host"  # which colossalai's -H means
+        return parse_hostfile(read_typed_file(path, "hostfile", fix), path)
+    filtered = {
+        part.partition(":")[0] for f in (spec.include, spec.exclude) if f for part in f.split("@")
+    }
+    return [_LOCAL] if path is not None or spec.standalone or filtered == {_LOCAL.name} else []
+
+
+def _allocated_hosts(environ: Mapping[str, str]) -> list[Host]:
+    if listed := ",".join(slurm_components(environ)) or environ.get("SLURM_JOB_NODELIST"):
+        return parse_host_list(listed, "SLURM_JOB_NODELIST")
+    variable, slots = read_allocation(environ)
+    hosts = parse_hostfile("\n".join(slots), variable) if slots else []
+    has_launch_node = variable.startswith("LSB") and hosts[1:] and hosts[0].mentions == 1
+    return hosts[1:] if has_launch_node and all(h.mentions > 1 for h in hosts[1:]) else hosts
 
 
 def is_this_host(host: Host) -> bool:

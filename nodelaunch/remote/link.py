@@ -29,7 +29,13 @@ class Link(Audience):
     shows_settings = False  # under `run`, no variable's value is logged
 
     def __init__(
-        self, node: Node, rounds: Rounds, token: str, inbox: Inbox, lost_timeout: float
+        self,
+        node: Node,
+        rounds: Rounds,
+        token: str,
+        inbox: Inbox,
+        lost_timeout: float,
+        terminal: Sequence[int] | None,
     ) -> None:
         super().__init__(node)
         self._rounds, self._token, self._lost_timeout = rounds, token, lost_timeout
@@ -39,6 +45,7 @@ class Link(Audience):
         console.out, console.err = (
             Screen(self._outlet, False, functools.partial(frame_output, token, n)) for n in (1, 2)
         )
+        console.stderr_size = terminal
         console.divert = lambda level, text: self._send("say", level=level, text=text)
         self._outlet.on_gone = self._lose_driver
         LineReader(node.loop, inbox.fd, self._on_line, self._lose_driver, unread=inbox.unread)

@@ -46,8 +46,14 @@ class Preflight:
         spec, fleet, peers = self._spec, self._fleet, self._fleet.peers
         fleet.on_frame = lambda peer, _: self._strike_off(peer)
         fleet.on_closed = self._awaited.discard
-        greeting = {"is": "setup", "protocol": PROTOCOL, "version": __version__, "env": settings}
+        greeting: Message = {
+            "is": "setup",
+            "protocol": PROTOCOL,
+            "version": __version__,
+            "env": settings,
+        }
         greeting |= {"workdir": spec.workdir or os.getcwd(), "lost_timeout": spec.lost_timeout}
+        greeting["terminal"] = self._console.stderr_size
         fleet.connect({**greeting, "argv": spec.narrow(Spec).argv()})
         hellos = self._gather("hello", peers)
         if len({hello["versions"] for hello in hellos}) > 1:
@@ -59,7 +65,7 @@ class Preflight:
         if len(peers) > 1:
             address, port = self._choose_master()
             agent = agent.replace(master_addr=address, master_port=port)
-        argv = agent.replace(dry_run=1 if spec.dry_run else None).argv()
+        argv = agent.argv()
         fleet.send({"is": "plan", "id": id, "argv": argv, "tokens": [peer.token for peer in peers]})
         self._gather("ready", peers)
 

@@ -6,11 +6,13 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
+from nodelaunch.host.allocation import slurm_version
 from nodelaunch.node.spawn import own_python
 from nodelaunch.plan.hostfile import Host
-from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.plan.runspec import HYDRA, RunSpec
 
 PROGRAMS = {"ssh": "ssh", "pdsh": "pdsh", "slurm": "srun", "openmpi": "mpirun"}
+PROGRAMS |= dict.fromkeys(HYDRA, "mpiexec.hydra")
 _LOGIN = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER")
 # Where hosts share a pipe, nothing else would tell the driver that one of them has ended.
 _SAY_CLOSED = """printf '\\n@nl@%s . {"is":"closed","code":%s}\\n' "$token" "$code\""""
@@ -54,6 +56,19 @@ def mpirun(spec: RunSpec, host: Host, command: Sequence[str], scratch: str) -> l
     return ["mpirun", *options, *(spec.launcher_args or ()), "-n", "1", "-H", host.target, *command]
 
 
+def hydra(spec: RunSpec, host: Host, command: Sequence[str]) -> list[str]:
+    """One for each host, as with mpirun. As over ssh, our variables and our folder stay behind."""
+    options = ["-genvnone", *(spec.launcher_args or ()), "-hosts", host.target, "-wdir", "/"]
+    return ["mpiexec.hydra", *options, "-n", "1", *command]
+
+
+def hydra_variables(spec: RunSpec, environ: Mapping[str, str]) -> dict[str, str]:
+    names = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
+    uses_ssh = not any(name in environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
+    for_ssh = dict.fromkeys(names, " ".join(ssh_options(spec))) if uses_ssh else {}
+    return {**for_ssh, "I_MPI_PIN": "off", **environ}  # or Intel's would bind the whole agent
+
+
 def srun(
     spec: RunSpec, hosts: Sequence[Host], command: Sequence[str], environ: Mapping[str, str]
 ) -> list[str]:
@@ -63,7 +78,8 @@ def srun(
     # The driver decides when the job ends. And as over ssh, most variables stay behind.
     options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
     options += [f"--export={','.join(_LOGIN)}"]
-    options += ["--overlap", "--whole"] if "SLURM_JOB_ID" in environ else []
+    if "SLURM_JOB_ID" in environ and not () < slurm_version(environ) < (20, 11):
+        options += ["--overlap", "--whole"]  # which older versions do unasked
     wrapper = (
         'trap : HUP INT TERM USR1 USR2; token=$SLURMD_NODENAME; "$@" "$token"; code=$?; '
         f"{_SAY_CLOSED}; exit $code"

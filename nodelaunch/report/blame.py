@@ -10,6 +10,8 @@ from nodelaunch.report.outcome import Cause, RankEnd, describe_exit, status_of
 
 SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
 SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us
+_RECENT = 3 * SLOW_SHUTDOWN
+_LONGEST_TIMEOUT = 7500.0  # of a collective: 600 s with NCCL, 1,800 with gloo, and often 7,200
 _CHATTER = 0.25  # output this close to an error may belong to it
 _STOP_STATUSES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
 _CRASHES = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS)
@@ -41,15 +43,27 @@ def blame(ranks: Sequence[RankEnd]) -> Cause:
     """The first cause, given that some rank failed by itself."""
     first = _first_failure(ranks)
     assert first.code
-    status, how = status_of(first.code), describe_exit(first.code)
-    if lost_peer(first) and (raised := [rank for rank in _dying(ranks) if rank.code is None]):
-        first = min(raised, key=_began)
-        status, how = 1, "raised an error and was slow to shut down"
+    stuck = blame_stuck(ranks) if lost_peer(first) else None
+    return stuck or _cause(first, status_of(first.code), describe_exit(first.code), _began(first))
+
+
+def blame_stuck(ranks: Sequence[RankEnd]) -> Cause | None:
+    """A rank that raised an error and never exited, as when destroy_process_group() waits for
+    the others. They time out only much later. Ask when no failure has a cause of its own.
+    """
+    stuck = [rank for rank in _dying(ranks, _LONGEST_TIMEOUT) if rank.code is None]
+    if not stuck:
+        return None
+    first = min(stuck, key=lambda rank: rank.stderr_time)
+    return _cause(first, 1, "raised an error and was slow to shut down", first.stderr_time)
+
+
+def _cause(first: RankEnd, status: int, how: str, when: float) -> Cause:
     return Cause(
         kind="rank",
         status=status,
         summary=f"rank {first.rank} on {first.host} (pid {first.pid}) {how}",
-        time=_began(first),
+        time=when,
         rank=first.rank,
         host=first.host,
         pid=first.pid,
@@ -79,15 +93,15 @@ def _error_text(rank: RankEnd) -> str:
     return f"{words.text}\nand on stdout:\n{printed}" if words.text else f"on stdout:\n{printed}"
 
 
-def _is_last_act(rank: RankEnd) -> bool:
+def _is_last_act(rank: RankEnd, within: float = _RECENT) -> bool:
     """Whether its traceback is its end, and not an error that it logged and then got over."""
-    recent = rank.time - rank.stderr_time < 3 * SLOW_SHUTDOWN
+    recent = rank.time - rank.stderr_time < within
     return _words(rank).is_final and recent and rank.stdout_time < rank.stderr_time + _CHATTER
 
 
-def _dying(ranks: Sequence[RankEnd]) -> list[RankEnd]:
+def _dying(ranks: Sequence[RankEnd], within: float = _RECENT) -> list[RankEnd]:
     """The ranks whose last words are an error of their own."""
-    return [rank for rank in ranks if _is_last_act(rank) and not _words(rank).lost_peer]
+    return [rank for rank in ranks if _is_last_act(rank, within) and not _words(rank).lost_peer]
 
 
 def _began(rank: RankEnd) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,11 @@ _PATTERNS = (
         "A debugger was quit, or found no input. Only one rank has stdin: choose it with "
         "--stdin_rank.",
     ),
+    (
+        r"EOFError: EOF when reading a line",
+        "The rank asked for input, and stdin had none. Only one rank has stdin (--stdin_rank), and "
+        "none on another host or under Slurm: read on rank 0 and broadcast, or pass an argument.",
+    ),
 )
 
 
@@ -48,6 +54,7 @@ def explain(cause: Cause, ranks: Sequence[RankEnd], evidence: Evidence) -> Cause
     notes = [note for pattern, note in _PATTERNS if re.search(pattern, cause.error)]
     if culprit := next((rank for rank in ranks if rank.rank == cause.rank), None):
         notes += _about_signal(culprit, cause.error, evidence)
+    notes += _about_import(cause.error)
     notes += _about_loopback(cause, evidence.world)
     if cause.secondhand:
         notes.append(_about_lost_peer(cause, ranks, evidence.world))
@@ -99,6 +106,15 @@ def _about_sigkill(rank: RankEnd, evidence: Evidence) -> str:
         f"not GPU memory. The rank's peak was {amount(rank.peak_memory)}{limit}. Ask for more "
         "memory, or use fewer DataLoader workers."
     )
+
+
+def _about_import(error: str) -> Iterator[str]:
+    for name in re.findall(r"ModuleNotFoundError: No module named '(\w+)[\w.]*'", error)[-1:]:
+        if os.path.isdir(name) or os.path.isfile(f"{name}.py"):
+            yield (
+                f"{name} is in the current folder, but Python looks in the script's; deepspeed "
+                "adds the current one. Set PYTHONPATH=$PWD, or start the script with --module."
+            )
 
 
 def _about_loopback(cause: Cause, world: World) -> Iterator[str]:

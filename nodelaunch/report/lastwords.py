@@ -6,21 +6,14 @@ import functools
 import re
 from typing import NamedTuple
 
+from nodelaunch.report.torchtexts import C10D_LOG, tells_of_lost_peer, without_noise
+
 _TRACEBACK = "Traceback (most recent call last):"
 _OPENERS = (_TRACEBACK, "Fatal Python error:", "terminate called ")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 _DECORATION = r"\x1b\[[0-9;?]*[A-Za-z]|(?m:^\[rank\d+\]: ?)"
 _MOST_LINES = 40
 _PLAIN_LINES = 8
-
-# What gloo, NCCL and the store say when a peer has gone or never came.
-_LOST_PEER = (
-    r"(gloo|NCCL|nccl|c10d|TCPStore).*Connection (closed|reset) by|Connection was likely closed"
-    r"|gloo/transport/\S+\] (Read error|writev|Timed out|Socket closed|connect )"
-    r"|connectFullMesh failed|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|Watchdog caught collective operation timeout|DistNetworkError(?!.*failed to listen)"
-    r"|DistStoreError|failed to pass monitoredBarrier"
-)
 
 
 class LastWords(NamedTuple):
@@ -36,7 +29,7 @@ class LastWords(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def last_words(output: bytes) -> LastWords:
-    if not output:
+    if not (output := without_noise(output)):
         return LastWords("", False, False, False)
     text = re.sub(_DECORATION, "", output.decode(errors="replace"))
     # Of a line that was redrawn, only its last state was on the screen.
@@ -46,7 +39,7 @@ def last_words(output: bytes) -> LastWords:
     starts = [n for n in starts if not lines[n - 1].startswith("Exception ignored")] or starts
     if not starts or _lines_after_error(lines[starts[-1] :]) > _MOST_LINES:
         shown = "\n".join(lines[-_PLAIN_LINES:]).strip("\n")
-        return LastWords(shown, False, False, bool(re.search(_LOST_PEER, shown)))
+        return LastWords(shown, False, False, tells_of_lost_peer(shown))
 
     last = first = starts.pop()
     while starts and _continues(lines, starts[-1], first):
@@ -55,7 +48,15 @@ def last_words(output: bytes) -> LastWords:
     if first == last:
         root = lines[first:]
     # The start of a chain is what happened; a lost peer in a later link is only clean-up failing.
-    lost_peer = bool(re.search(_LOST_PEER, "\n".join(ln for ln in root if ln[:4] != "    ")))
+    if _TRACEBACK in root[0]:
+        root = [line for line in root if not re.search(C10D_LOG, line)]
+    else:  # an abort, whose reason torch has logged before it
+        logged = [n for n in range(first) if re.search(C10D_LOG, lines[n])][-_PLAIN_LINES:]
+        logged = [n for n in logged if _lines_after_error(lines[n:first]) < _PLAIN_LINES]
+        is_abort = "Aborted" in root[0] or "terminate called " in root[0]
+        if logged and is_abort:
+            root, first = [*lines[logged[0] : first], *root], logged[0]
+    lost_peer = tells_of_lost_peer("\n".join(line for line in root if line[:4] != "    "))
     is_final = _lines_after_error(lines[last:]) <= _PLAIN_LINES
     return LastWords(_shortened(lines[first:]), True, is_final, lost_peer)
 
@@ -72,17 +73,17 @@ def _lines_after_error(lines: list[str]) -> int:
     frames = (
         "  ",
         "\t",
-        "frame #",
         "Thread 0x",
         "Current thread",
         "Exception ignored",
         "Traceback",
     )
-    return sum(1 for line in lines[1:] if line and not line.startswith(frames)) - 1
+    own = (line for line in lines[1:] if line and not line.startswith(frames))
+    return sum(1 for line in own if not re.search(C10D_LOG, line)) - 1
 
 
 def _shortened(lines: list[str]) -> str:
-    lines = [ln for ln in lines if not ln.startswith(("Extension modules: ", "frame #"))]
+    lines = [line for line in lines if not line.startswith("Extension modules: ")]
     if len(lines) > _MOST_LINES:
         cut = len(lines) - _MOST_LINES
         lines = [*lines[:10], f"  ... {cut} lines left out ...", *lines[10 + cut :]]

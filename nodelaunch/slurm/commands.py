@@ -63,7 +63,10 @@ def sacct(ids: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State"]
     which = [f"--user={os.getuid()}", f"--jobs={','.join(ids[-2000:])}"]
     lines = _ask(["sacct", *options, *which], environ).out.splitlines()
-    return {id: state.partition(" ")[0] for id, _, state in (line.partition("|") for line in lines)}
+    return {
+        id: state.partition(" ")[0].rstrip("+")
+        for id, _, state in (ln.partition("|") for ln in lines)
+    }
 
 
 def scancel(ids: Sequence[str], environ: Mapping[str, str]) -> None:

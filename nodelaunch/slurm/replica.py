@@ -46,6 +46,11 @@ def await_replica(path: str) -> str:
 def main(role: dict[str, Any], command: list[str]) -> None:
     env, index, port = os.environ, int(os.environ["RANK"]), claim_port()
     folder = f"{env['NODELAUNCH_RESULT_FOLDER']}/addresses"
+    if os.path.exists(
+        f"{os.path.dirname(folder)}/ended"
+    ):  # the job's SIGTERM came before this step began
+        os.kill(os.getppid(), signal.SIGTERM)
+        signal.pause()
     os.makedirs(folder, exist_ok=True)
     own = f"{folder}/{role['name']}.{index}"
     with open(f"{own}.new", "w") as file:

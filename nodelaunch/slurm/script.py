@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from nodelaunch.plan.roles import Role
 from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.plan.values import is_one_line
 from nodelaunch.plan.variables import RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
@@ -19,6 +20,8 @@ _PREAMBLE = """\
 """
 _BEGIN = """\
 nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
+# The last task of an array has the array's own id, which would name all of its tasks.
+nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 mkdir -p "$nl_results"
 rm -rf "$nl_results"/{status,ended,addresses} "$nl_results"/result-*.json # from before a requeue
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
@@ -33,30 +36,50 @@ fail() { # STATUS CAUSE, with no quotes in CAUSE
 _SIGNALS = """\
 # Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
 # So it travels as SIGWINCH (28), which they ignore, and each agent passes it to its ranks alone.
-nl_warned='' nl_timer=''
+nl_warned='' nl_timer='' nl_steps=()
 warn() {
-    scancel --signal=28 "$SLURM_JOB_ID"
+    ((${#nl_steps[@]} == 0)) || scancel --signal=28 "$nl_job"
     ((nl_requeues)) && [[ ! $nl_warned ]] || return 0
     nl_warned=1 # ranks that carry on are stopped while there is still time to requeue
-    (sleep "$nl_patience" && scancel --signal=TERM "$SLURM_JOB_ID") &
+    (sleep "$nl_patience" && scancel --signal=TERM "$nl_job") &
     nl_timer=$!
 }
-step() { (trap : TERM; "${@:2}"; echo "$? $1" >>"$nl_results/ended") & nl_steps+=($!); }
+requeue_if_warned() { # STATUS
+    [[ $nl_warned && ! -e $nl_results/stopped ]] || return 0
+    ((${SLURM_RESTART_COUNT:-0} < nl_requeues)) || return 0
+    echo "nodelaunch: returning to the queue" >&2
+    scontrol requeue "$nl_job" && exit "$1"
+}
+"""
+_STEPS = """\
+step() { # NAME AGENTS COMMAND...
+    (
+        trap : TERM
+        "${@:3}"
+        status=$? results=("$nl_results"/result-*.json)
+        # srun exits 1 after any OOM kill, even when the job recovered. Successes sort last.
+        [[ ${results[0]} != */result-4-* ]] || ((${#results[@]} < $2)) || status=0
+        echo "$status $1" >>"$nl_results/ended"
+    ) &
+    nl_steps+=($!)
+}
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
+requeue_if_warned 0 # during the set-up
 """
 _END = """\
 while [[ ! -s $nl_results/ended ]] && running; do wait -n; done
-while running; do # one step's end stops the rest
-    scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null
-    sleep 0.5
+# One step's end stops the rest. Not again within the grace: Docker gives up at the third SIGTERM.
+nl_again=0
+while running; do
+    if ((SECONDS >= nl_again)); then
+        scancel --signal=TERM "$nl_job" 2>/dev/null
+        nl_again=$((SECONDS + nl_grace + 5))
+    fi
+    sleep 0.2
 done
 [[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
 read -r nl_status nl_role <"$nl_results/ended" || nl_status=125
-
-if [[ $nl_warned && ! -e $nl_results/stopped ]] && ((${SLURM_RESTART_COUNT:-0} < nl_requeues)); then
-    echo "nodelaunch: returning to the queue" >&2
-    scontrol requeue "$SLURM_JOB_ID" && exit "$nl_status"
-fi
+requeue_if_warned "$nl_status"
 """
 _AFTER_ROLES = """\
 echo "nodelaunch: role $nl_role has ended with status $nl_status, and the job with it" >&2
@@ -71,7 +94,7 @@ finish "$nl_status"
 
 
 def job_name(spec: SubmitSpec) -> str:
-    return spec.name or "".join(filter(str.isprintable, os.path.basename(spec.words[0]))) or "job"
+    return spec.name or "".join(filter(is_one_line, os.path.basename(spec.words[0]))) or "job"
 
 
 def mark_of(folder: str) -> str:
@@ -85,29 +108,33 @@ def render(
     """`has_folder` says that the job's folder will exist when Slurm opens the log."""
     resources = _role_resources(spec, roles) if roles else _resources(spec)
     if roles:
-        steps = [f"{role.name} {role_step(spec, site, role, roles)}" for role in roles]
+        steps = [f"{role.name} {role.nodes} {role_step(spec, site, role, roles)}" for role in roles]
     else:
-        steps = [f"train {training_step(spec, site, int(resources['nodes'] or 1))}"]
+        nodes = int(resources["nodes"] or 1)
+        steps = [f"train {nodes} {training_step(spec, site, nodes)}"]
     images = filter(None, (spec.container, *(role.container for role in roles)))
     warning = spec.warning_signal or "USR1"
     other = "USR2" if warning == "USR1" else "USR1"
     patience = max(spec.warning_time - spec.grace - 10, spec.warning_time / 4)
     directives = _directives(spec, site, resources, has_folder)
+    traps = (
+        f"trap warn {warning}\n"
+        f"trap '((${{#nl_steps[@]}} == 0)) || scancel --signal={other} \"$nl_job\"' {other}\n"
+    )
     parts = [
         "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
         f"nl_folder={shlex.quote(site.folder)}\n"
-        f"nl_requeues={spec.requeue} nl_patience={patience:g}\n{_BEGIN}",
+        f"nl_requeues={spec.requeue} nl_patience={patience:g} nl_grace={int(spec.grace)}\n{_BEGIN}",
+        _SIGNALS + traps,
         f"cd {shlex.quote(site.workdir)} || fail 125 'cannot enter the working directory'\n"
         + "".join(
             f'{{\n{code}\n}} || fail "$?" "--setup exited with code $?"\n' for code in spec.setup
         )
-        + "set +eu +o pipefail # whatever the set-up has chosen\n" * bool(spec.setup)
+        + f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
-        f"{_SIGNALS}trap warn {warning}\n"
-        f"trap 'scancel --signal={other} \"$SLURM_JOB_ID\"' {other}\n"
-        "trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
+        f"{_STEPS}trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
         "".join(f"step {step}\n" for step in steps),
         _END,
         _after_roles(roles),

@@ -18,8 +18,16 @@ DOCKER_FUNCTION = r"""in_docker() {
     for variable in "${!SLURM_@}" "${!NCCL_@}" "${!NODELAUNCH_@}"; do
         options+=(--env "$variable")
     done
-    [[ ! ${CUDA_VISIBLE_DEVICES:-} ]] ||
-        options+=(--gpus "\"device=${SLURM_STEP_GPUS:-$CUDA_VISIBLE_DEVICES}\"")
+    local visible=${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-}} dev=${NODELAUNCH_SYSROOT:-}/dev
+    if [[ $visible && -e $dev/kfd && ! -e $dev/nvidiactl ]]; then
+        # The container is outside the job's cgroup, so it needs the node's own numbers.
+        options+=(--device /dev/kfd --device /dev/dri --group-add "$(stat -c %g "$dev/kfd")")
+        options+=(--env "ROCR_VISIBLE_DEVICES=${SLURM_STEP_GPUS:-$visible}")
+    elif [[ $visible == MIG-* ]]; then # Slurm's numbers for these mean nothing to Docker
+        options+=(--gpus "\"device=$visible\"" --env "CUDA_VISIBLE_DEVICES=$visible")
+    elif [[ $visible ]]; then
+        options+=(--gpus "\"device=${SLURM_STEP_GPUS:-$visible}\"")
+    fi
     [[ ! -d /dev/infiniband ]] || options+=(--device /dev/infiniband)
     # In a session of its own, this also acts if the step is killed outright.
     exec 3> >(setsid -f sh -c "trap '' HUP INT TERM; cat; docker rm --force $name" >/dev/null 2>&1)

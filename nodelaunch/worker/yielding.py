@@ -14,7 +14,7 @@ from .process import read, threads
 _OOM_SCORE = "/proc/self/oom_score_adj"
 _SLICE = 0.05  # of CPU time, between looks
 _CONTENDED = 1.3  # the slice took this many times as long
-_PAUSE = 3  # slices
+_PERIOD = 0.3
 
 
 class Yielding:
@@ -36,7 +36,11 @@ class Yielding:
             return None
         # A slow file system also stretches a slice, but preempts nobody.
         is_slow = time.monotonic() - self._wall > _CONTENDED * used
-        return _PAUSE * used if is_slow and _preempted() != self._preempted else 0
+        if not is_slow or _preempted() == self._preempted:
+            return 0
+        # Until a moment that all standbys agree on. Ranks wait for each other at every step, so
+        # disturbing them all at once costs no more than disturbing one.
+        return used + -(time.monotonic() + used) % _PERIOD
 
     def end(self) -> None:
         _set_score(self._score)

@@ -1,4 +1,4 @@
-"""The demo's training on 2 ranks for 120 s, with a rank killed every 40 s. Always one run.
+"""The demo's training for 120 s, with a rank killed every 40 s. Always one run.
 
 Steps that had to be done again do not count. The clock starts at the first checkpoint.
 """
@@ -48,7 +48,7 @@ def useful_steps(command: list[str], kills: tuple[int, ...]) -> int:
         began, first = time.monotonic(), steps_done()
         for moment in kills:
             time.sleep(began + moment - time.monotonic())
-            os.kill(logged(r"rank 1 is pid (\d+)")[-1], signal.SIGKILL)
+            os.kill(logged(r"rank 0 is pid (\d+)")[-1], signal.SIGKILL)
         time.sleep(began + SECONDS - time.monotonic())
         assert len(logged(r"from step (\d+)")) == len(kills) + 1, "not one restart for each kill"
         return steps_done() - first
@@ -60,4 +60,9 @@ def trial(command: list[str]) -> Row:
 
 
 def run(runs: int) -> Rows:
-    return interleaved(1, only(restarting_launchers(2, ""), ("nodelaunch", "torchrun")), trial)
+    rows: Rows = {}
+    for ranks in (1, 2):  # on 2 cores: with a core free, and with none
+        commands = only(restarting_launchers(ranks, ""), ("nodelaunch", "torchrun"))
+        found = interleaved(1, commands, trial)
+        rows |= {f"{ranks} rank{'s' * (ranks > 1)}: {title}": row for title, row in found.items()}
+    return rows

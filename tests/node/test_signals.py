@@ -71,9 +71,19 @@ def test_sigint_reaches_the_ranks_group_and_a_second_skips_the_grace(box):
     box.read("rank"), box.read("child")
     job.signal(signal.SIGINT)
     box.read("rank interrupted"), box.read("child interrupted")
-    job.signal(signal.SIGINT)
+    until(lambda: job.signal(signal.SIGINT) or not job.running, "a later Ctrl-C to count")
     assert job.wait() == 130
     assert not box.leftovers()
+
+
+def test_ctrl_c_that_a_wrapper_repeats_counts_once(box):
+    source = "on(2, lambda: (mark('told'), time.sleep(1), mark('saved'), exit())); ready(); idle()"
+    job = box.launch(1, source, "--grace", FOREVER)
+    box.ready(1)
+    job.signal(signal.SIGINT)
+    box.read("told")
+    job.signal(signal.SIGINT)
+    assert job.wait() == 130 and box.marked("saved")
 
 
 def test_signal_sent_to_every_process_at_once_is_the_cause(box):

@@ -3,7 +3,7 @@
 import pytest
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.typedfile import decode
+from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.envfile import apply_settings, gather_settings, parse_env_file
 from nodelaunch.plan.filters import devices_of, select_hosts
 from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
@@ -35,11 +35,17 @@ def test_hostfile_forms(text, expected):
     assert list(slots(text).items()) == list(expected.items())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_hostfile_as_editors_save_it(encoding, newline):
-    saved = ("# café\n" + HOSTS).replace("\n", newline).encode(encoding)
-    assert slots(decode(saved)) == slots(HOSTS)
+def test_hostfile_as_editors_save_it(tmp_path, encoding, newline):
+    (tmp_path / "f").write_bytes(("# café\n" + HOSTS).replace("\n", newline).encode(encoding))
+    assert slots(read_typed_file(tmp_path / "f", "hostfile")) == slots(HOSTS)
+
+
+def test_utf_16_is_named(tmp_path):
+    (tmp_path / "f").write_bytes(HOSTS.encode("utf-16"))
+    with pytest.raises(LaunchError, match="UTF-16 does; save it as UTF-8"):
+        read_typed_file(tmp_path / "f", "hostfile")
 
 
 @pytest.mark.parametrize(

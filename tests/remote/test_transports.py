@@ -12,7 +12,7 @@ from harness import TRAIN, need_program
 
 pytestmark = [
     pytest.mark.xdist_group("slurm"),
-    pytest.mark.parametrize("launcher", ["ssh", "pdsh", "slurm", "openmpi"]),
+    pytest.mark.parametrize("launcher", ["ssh", "pdsh", "slurm", "openmpi", "mpich"]),
 ]
 AWKWARD = st.sampled_from([*(bytes([c]) for c in b" '\"\\$`%,=\n-~*;"), b"%n", b"$HOME", b"@nl@"])
 TEXTS = st.lists(AWKWARD | st.binary(max_size=12)).map(

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from nodelaunch.slurm import states
+
 from cluster import Cluster, await_nothing_left
 from harness import LAUNCHER, ROOT, TRAIN, need, until
 from warm import FAILS_ONCE, install
@@ -298,3 +300,75 @@ def test_restart_promotes_standbys_in_a_submitted_job(box, cli):
     until(lambda: log(box).count(" ready, in ") == 2, "the standbys")
     box.mark("fail")
     assert cli("wait", "1").status == 0 and log(box).count("early True") == 2
+
+
+def test_warning_to_the_last_task_of_an_array_leaves_its_siblings_alone(box, cli, own_cluster):
+    source = """
+        name = os.environ["SLURM_ARRAY_TASK_ID"] + "-" + os.environ.get("SLURM_RESTART_COUNT", "0")
+        on(signal.SIGUSR1, lambda: (mark(f"warned{name}"), sys.exit()))
+        mark(name, os.environ["SLURM_JOB_ID"])
+        await_mark("go")
+    """
+    cli("submit", "--array=0-1", "--requeue=1", "--name=étude 👩‍🔬", box.script(source))
+    assert box.read("0-0") != box.read("1-0") == "1"
+    own_cluster.output("login", "scancel", "--batch", "--signal=USR1", "1_1")
+    box.read("warned1-0"), box.read("1-1")
+    box.mark("go")
+    assert cli("wait", "étude 👩‍🔬").status == 0
+    assert not box.marked("warned0-0") and not box.marked("0-1")
+
+
+@pytest.mark.parametrize("requeues", [0, 1])
+def test_warning_during_the_setup_does_not_kill_the_job(box, cli, own_cluster, requeues):
+    setup = "--setup=touch marks/setup; until test -e marks/go; do sleep 0.1; done"
+    script = box.script("print('run', os.environ.get('SLURM_RESTART_COUNT', 0))")
+    cli("submit", setup, "--warning_signal=USR1", f"--requeue={requeues}", script)
+    box.read("setup")
+    own_cluster.output("login", "scancel", "--batch", "--signal=USR1", "1")
+    box.mark("go")
+    assert cli("wait", "1").status == 0 and re.findall("run (.)", log(box)) == [str(requeues)]
+
+
+@pytest.mark.parametrize(("code", "expected"), [(0, 0), (3, 3)])
+def test_status_is_the_agents_when_srun_exits_1_after_an_oom_kill(box, cli, code, expected):
+    # The testbed's Slurm has no cgroups, and so never sees an OOM kill.
+    box.write("bin/srun", f'#!/bin/sh\n{shutil.which("srun")} "$@"\nexit 1\n', 0o755)
+    script = box.script(f"os.kill(os.getpid(), 9) if not ATTEMPT else sys.exit({code})")
+    env = {"PATH": f"{box.path}/bin:{os.environ['PATH']}"}
+    assert cli("submit", "--wait", "--max_restarts=1", script, env=env).status == expected
+
+
+def test_wait_says_that_slurm_ended_the_job(box, cli, own_cluster):
+    login = own_cluster.on("login")
+    job = box.spawn(
+        [*login, *LAUNCHER, "submit", "--wait", "--nodes=2", box.script("ready(); idle()")]
+    )
+    box.ready(2)
+    own_cluster.output("login", "scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    assert job.wait() != 0 and "Slurm says NODE_FAIL: one of its nodes failed" in job.err
+
+
+def test_roles_get_one_sigterm_when_another_ends(box, cli):
+    source = """
+        told = []
+        on(signal.SIGTERM, lambda: told.append(time.monotonic()))
+        ready()
+        while not told: time.sleep(0.01)
+        time.sleep(2)
+        mark("spread", told[-1] - told[0])
+    """
+    box.script(source)
+    box.script("await_mark('ready0')", "ends.py")
+    box.write(
+        "job.toml", "[roles.a]\ncommand = 'python train.py'\n[roles.b]\ncommand = 'python ends.py'"
+    )
+    assert cli("submit", "--wait", "job.toml").status == 0
+    assert float(box.read("spread")) < 1  # Slurm's own, and the agent's
+
+
+def test_every_state_that_this_slurm_has_is_known(box, own_cluster):
+    job = box.spawn([*own_cluster.on("login"), "squeue", "--states=nonsense"])
+    job.wait()
+    listed = set(re.findall(r"\b[A-Z_]{6,}\b", job.err.partition("include:")[2]))
+    assert "TIMEOUT" in listed
+    assert listed <= {*states.WAITING, *states.RUNNING, *states.ENDED, "PREEMPTED"}

@@ -1,8 +1,11 @@
 """Rendering and job files. No Slurm is needed here."""
 
+import json
 import subprocess
 
 import pytest
+
+from nodelaunch.slurm.steps import DOCKER_FUNCTION
 
 from harness import LAUNCHER, ROOT, assert_refused, need_program
 
@@ -86,3 +89,55 @@ def test_job_file_is_read_as_people_save_it_in_any_locale(box):
         assert job.status == 0 and "--nproc_per_node=2" in job.out
         assert "träin.py'" in job.out
     assert "python 'träin.py'" in box.run("submit", "--script_only", "JOB.TOML").out
+
+
+@pytest.mark.parametrize(
+    ("devices", "visible", "expected"),
+    [
+        (["nvidiactl"], "0,1", '--gpus "device=4,5"'),
+        (["nvidiactl"], "MIG-a", '--gpus "device=MIG-a" --env CUDA_VISIBLE_DEVICES=MIG-a'),
+        (["kfd"], "0,1", "--device /dev/kfd --device /dev/dri --group-add"),
+        (["kfd"], "0,1", "--env ROCR_VISIBLE_DEVICES=4,5"),
+    ],
+)
+def test_docker_gets_the_steps_devices(box, devices, visible, expected):
+    for device in devices:
+        box.write(f"root/dev/{device}", "")
+    box.write("bin/docker", '#!/bin/sh\necho "$@"', 0o755)
+    env = {"PATH": f"{box.path}/bin:{box.env['PATH']}", "NODELAUNCH_SYSROOT": "root"}
+    env |= {"CUDA_VISIBLE_DEVICES": visible, "SLURM_STEP_GPUS": "4,5"}
+    job = box.spawn(["bash", "-c", f"{DOCKER_FUNCTION}\nin_docker image"], env=env)
+    assert job.wait() == 0 and expected in job.out and ("--gpus" in job.out) != ("kfd" in devices)
+
+
+def test_roles_are_refused_before_slurm_22_05(box):
+    box.write("bin/sinfo", "#!/bin/sh\necho slurm 21.08.8", 0o755)
+    box.write("bin/sbatch", "#!/bin/sh\ntouch marks/submitted", 0o755)
+    job = box.run("submit", EXAMPLE, env={"PATH": f"{box.path}/bin:{box.env['PATH']}"})
+    assert_refused(box, job, "before Slurm 22.05", "21.08")
+
+
+@pytest.mark.parametrize(
+    ("in_slurm", "written", "state", "words"),
+    [
+        ("TIMEOUT", 143, "failed", "Slurm says TIMEOUT: the job reached its time limit"),
+        ("OUT_OF_MEMORY", 137, "failed", "raise --mem"),
+        ("OUT_OF_MEMORY", 0, "completed", ""),
+        ("STAGE_OUT", 0, "running", ""),
+        ("REQUEUE_HOLD", 1, "pending", ""),
+        ("PREEMPTED", 143, "pending", ""),
+        ("OF_THE_FUTURE", 0, "unknown", ""),
+    ],
+)
+def test_slurms_states(box, in_slurm, written, state, words):
+    box.write("bin/sbatch", "#!/bin/sh\necho 7", 0o755)
+    box.env["PATH"] = f"{box.path}/bin:{box.env['PATH']}"
+    assert box.run("submit", box.script("")).status == 0
+    (folder,) = box.path.glob("nodelaunch-jobs/*")
+    (folder / "status").write_text(str(written))
+    box.write("bin/squeue", f"#!/bin/sh\necho '7|{in_slurm}|None|nodelaunch:{folder.name}'", 0o755)
+    (job,) = json.loads(box.run("status", "--json").out)["jobs"]
+    assert job["state"] == state and words in job["report"]
+    box.write("bin/scancel", "#!/bin/sh\ntouch marks/cancelled", 0o755)
+    assert box.run("stop", "7").status == 0
+    assert box.marked("cancelled") == (state not in ("failed", "completed"))

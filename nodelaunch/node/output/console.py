@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from nodelaunch.node.loop import Loop, never
 from nodelaunch.node.orders import Orders
 from nodelaunch.node.output.outlet import Outlet
 from nodelaunch.node.output.screen import BOLD, FAINT, RED, YELLOW, Screen
+from nodelaunch.node.output.terminal import size_of
 from nodelaunch.plan.spec import LOG_LEVELS
 from nodelaunch.report.secrets import redact
 
@@ -28,6 +29,7 @@ class Console:
         # After 2>&1 there is one destination, and so there must be one queue.
         same = os.path.samestat(os.fstat(1), os.fstat(2))
         self.err = self.out if same else Screen(Outlet(loop, 2), os.isatty(2))
+        self.stderr_size: Sequence[int] | None = size_of(2)  # under `run`, that of the driver's
         self.outlets = {self.out.outlet, self.err.outlet}
         self.divert: Callable[[str, str], object] | None = None  # takes our own words instead
         self._complained: set[int | None] = set()

@@ -14,6 +14,7 @@ from nodelaunch.node.output.logfile import LogFile
 from nodelaunch.node.output.outlet import BACKLOG
 from nodelaunch.node.output.screen import CYAN, Screen
 from nodelaunch.plan.output import TIME, Route
+from nodelaunch.report.torchtexts import without_noise
 
 BLOCK = 1 << 16
 LONGEST_LINE = 1 << 20  # a longer one is passed on in pieces
@@ -25,7 +26,15 @@ STALLED = 1.0  # for how long a slow reader may hold up a rank that is being sto
 
 class Stream:
     def __init__(
-        self, loop: Loop, fd: int, route: Route, screen: Screen, logs: Mapping[str, LogFile] = {}
+        self,
+        loop: Loop,
+        fd: int,
+        route: Route,
+        screen: Screen,
+        logs: Mapping[str, LogFile] = {},
+        *,
+        is_stderr: bool = False,
+        is_typed_at: bool = False,
     ) -> None:
         self.tail = b""  # the last output, for the report
         self.written_at = 0.0  # on the monotonic clock
@@ -35,10 +44,11 @@ class Stream:
         self._matches = logs[route.matches_file] if route.matches_file else None
         self._prefix = os.fsencode(route.prefix)
         self._unfinished = bytearray()
-        self._idle = ECHO_IDLE if os.isatty(fd) else IDLE
+        self._idle = ECHO_IDLE if is_typed_at else IDLE
         self._timer: Timer | None = None
         self._on_first_output: Callable[[], object] = never
-        self._resumed_at = 0.0
+        self._resumed_at = self._read_at = 0.0
+        self._is_stderr, self._noisy_line = is_stderr, b""
         self._stopping_since = math.inf
         self._paused = self._closed = self._spilling = False
         os.set_blocking(fd, False)
@@ -107,10 +117,12 @@ class Stream:
         if not data:
             self.close()
             return 0
-        if not self.written_at:
-            self._on_first_output()
-        self.written_at = time.monotonic()
-        self.tail = data[-TAIL:] if len(data) >= TAIL else (self.tail + data)[-TAIL:]
+        self._read_at = time.monotonic()
+        if said := self._without_noise(data) if self._is_stderr else data:
+            if not self.written_at:
+                self._on_first_output()
+            self.written_at = self._read_at
+            self.tail = said[-TAIL:] if len(said) >= TAIL else (self.tail + said)[-TAIL:]
         unwritten = [log.write(data) for log in self._logs]
         # What no file could take goes to the console, where it may yet be kept.
         self._spilling = bool(unwritten) and all(unwritten) and not self._route.console
@@ -119,6 +131,15 @@ class Stream:
         if self._route.console or self._matches:
             self._cut_into_lines(data)
         return len(data)
+
+    def _without_noise(self, data: bytes) -> bytes:
+        """Torch's repeated warnings are relayed, but are no progress and none of the last words."""
+        if self._noisy_line:  # it was cut between two reads
+            data = self._noisy_line + data
+        said = without_noise(data)
+        last_line = data[data.rfind(b"\n") + 1 :][:BLOCK]
+        self._noisy_line = last_line if said is not data and not without_noise(last_line) else b""
+        return said
 
     def _cut_into_lines(self, data: bytes) -> None:
         end = data.rfind(b"\n") + 1
@@ -138,7 +159,7 @@ class Stream:
         if not self._unfinished:
             return
         # While we were not reading, the line's end may well have been waiting in the pipe.
-        wait = max(self.written_at, self.held_at) + self._idle - time.monotonic()
+        wait = max(self._read_at, self.held_at) + self._idle - time.monotonic()
         if wait > 0:
             self._timer = self._loop.after(wait, self._on_idle)
         else:

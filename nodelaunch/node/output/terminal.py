@@ -1,16 +1,26 @@
-"""The user's terminal, for the one rank that may read it."""
+"""The user's terminal, and those that stand for it in the ranks."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
+import struct
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 
-def open_pty() -> tuple[int, int]:
-    """Like os.pipe(), but the writer sees a terminal of the same size as ours."""
+def size_of(fd: int) -> tuple[int, int] | None:
+    """A terminal's columns and lines; None for anything else."""
+    try:
+        columns, lines = os.get_terminal_size(fd)
+    except OSError:
+        return None
+    return columns, lines
+
+
+def open_pty(size: Sequence[int] | None) -> tuple[int, int]:
+    """Like os.pipe(), but the writer sees a terminal of that size."""
     try:
         reader, writer = os.openpty()
     except OSError:
@@ -18,8 +28,8 @@ def open_pty() -> tuple[int, int]:
     modes = termios.tcgetattr(writer)
     modes[1] &= ~termios.OPOST  # the real terminal will do that
     termios.tcsetattr(writer, termios.TCSANOW, modes)
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(writer, termios.TIOCSWINSZ, fcntl.ioctl(1, termios.TIOCGWINSZ, bytes(8)))
+    if size:
+        fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
     return reader, writer
 
 

@@ -8,6 +8,7 @@ import faulthandler
 import os
 import sys
 
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 STACK_SIGNAL = 61  # SIGRTMAX - 3; node/stacks.py reads the number from the file
 
 
@@ -29,6 +30,18 @@ def _offer_stack() -> None:
         os.write(fd, f"{os.getpid()} {fd} {STACK_SIGNAL}\n".encode())
     except (KeyError, OSError):
         pass  # the rank matters more than its stack
+
+
+def _shield_loader_workers() -> None:
+    """Slurm sends a job's warning to every process. A DataLoader worker would die of it, or run the
+    handler that it has inherited and write a checkpoint of its own.
+    """
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") not in _LOADERS:
+        frame = frame.f_back
+    if frame.f_back and (signal := sys.modules.get("signal")):
+        for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, signal.SIG_IGN)
 
 
 def _start(settings: dict[str, str]) -> None:
@@ -55,3 +68,4 @@ finally:
         _start(_settings)
     if "no_stack" not in _settings:
         _offer_stack()
+        os.register_at_fork(after_in_child=_shield_loader_workers)
