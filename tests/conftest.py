@@ -1,12 +1,15 @@
 import ctypes
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from cluster import Cluster
-from harness import Box
+from harness import ROOT, Box, need, need_root
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -29,6 +32,19 @@ def box(tmp_path, request):
     yield box
     box.close()
     set_subreaper(False)
+
+
+@pytest.fixture
+def public(box):
+    """A box that any user can enter, with a copy of the package."""
+    need_root()
+    need(os.path.exists("/usr/bin/python3"), "a system Python that any user can run")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        public = Box(Path(folder))
+        shutil.copytree(ROOT / "nodelaunch", public.path / "nodelaunch")
+        for path in (public.path, public.path / "marks"):
+            path.chmod(0o777)
+        yield public
 
 
 @pytest.fixture(params=["fresh", "preload"])

@@ -22,6 +22,7 @@ TRAIN = str(ROOT / "scripts/examples/train_lm.py")
 LAUNCHER = [sys.executable, "-m", "nodelaunch"]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))  # only ever reached by a failing test
 PEER_TORCH = (2, 13)  # whose torchrun we are compared with
+NOBODY = {"user": 65534, "group": 65534, "extra_groups": []}
 FOREVER = "1000"  # a grace that a test would time out on, were it waited for
 
 

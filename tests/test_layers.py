@@ -24,7 +24,7 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield "." * node.level + (node.module or "")
 
 
 def test_imports_point_down():
@@ -41,3 +41,8 @@ def test_plans_do_no_io():
     for path in (ROOT / "nodelaunch/plan").glob("*.py"):
         assert not set(imports(path)) & {"os", "socket", "subprocess", "pathlib", "time"}
         assert "open(" not in path.read_text()
+
+
+def test_worker_imports_nothing_else_of_the_package():
+    for path in (ROOT / "nodelaunch/worker").rglob("*.py"):
+        assert not [name for name in imports(path) if name.startswith(("nodelaunch", ".."))], path

@@ -89,7 +89,7 @@ class Supervisor:
             own = blame(ends)
             cause = cause if cause and (own.secondhand or cause.time < own.time) else own
         if cause and cause.secondhand:  # the victims may all be on other nodes
-            cause = blame_stuck(ends) or cause
+            cause = blame_stuck(ends, cause)
         if cause and cause is not self._rounds.interruption:
             cause = explain(cause, ends, evidence)
         return cause

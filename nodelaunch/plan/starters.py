@@ -32,6 +32,7 @@ class Task(NamedTuple):
     local_size: int = 1  # 0 where the starter does not say
     own_gpus: bool = False  # the starter has narrowed this task's GPUs to its share
     own_cpus: bool = False
+    is_started: bool = True  # by a launcher; otherwise all of a container's processes look so
 
     def describe(self) -> str:
         return f"task {self.rank} of {self.size} by {self.source}"
@@ -66,11 +67,19 @@ _MPI_LAUNCHERS = (
     _OPEN_MPI,
     _Mpi("PALS", "PALS_RANKID", ("PMI_SIZE",), ("PALS_LOCAL_RANKID",), ("PALS_LOCAL_SIZE",)),
     _Mpi(
+        "MVAPICH",
+        "MV2_COMM_WORLD_RANK",
+        ("MV2_COMM_WORLD_SIZE",),
+        ("MV2_COMM_WORLD_LOCAL_RANK",),
+        ("MV2_COMM_WORLD_LOCAL_SIZE",),
+    ),
+    _Mpi("mpiexec -pmi-port", "PMI_ID", ("PMI_SIZE",), ("MPI_LOCALRANKID",), ("MPI_LOCALNRANKS",)),
+    _Mpi(
         "mpiexec (PMI)",
         "PMI_RANK",
         ("PMI_SIZE",),
-        ("MPI_LOCALRANKID", "PMI_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK"),
-        ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+        ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
+        ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"),
     ),
 )
 _JOB_NAMES = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PALS_APID", "PMI_KVSNAME")
@@ -189,8 +198,13 @@ def _mpi_task(mpi: _Mpi, machine: Machine) -> Task:
     local_rank, local_size = first_of(*mpi.local_rank), first_of(*mpi.local_size)
     # PALS has no variable of its own for the size, and fills every host alike.
     size = first_of(*mpi.size) or len(hosts) * (local_size or 0)
-    size = size or read_variable(environ, mpi.size[0], integer(1, 2**63))
-    if not local_size and (size == 1 or size == len(hosts)):
+    if not size:
+        raise LaunchError(
+            f"{mpi.rank} is set, but {mpi.source} does not say how many tasks there are; give "
+            "--nnodes, --node_rank and --master_addr, or --standalone"
+        )
+    is_from_srun = "SLURM_STEP_ID" in environ  # with --mpi=pmi2; the step then says the rest
+    if not (local_size or is_from_srun) and size in (1, len(hosts)):
         local_rank, local_size = local_rank or 0, 1
     elif not local_size and local_rank is not None and hosts and size % len(hosts) == 0:
         local_size = size // len(hosts)
@@ -276,7 +290,9 @@ def sagemaker_host(environ: Mapping[str, str]) -> Task | None:
             "add --standalone to ignore them"
         )
     index = hosts.index(own)
-    return Task("SageMaker", index, len(hosts), index, len(hosts), hosts[0], DEFAULT_PORT)
+    return Task(
+        "SageMaker", index, len(hosts), index, len(hosts), hosts[0], DEFAULT_PORT, is_started=False
+    )
 
 
 def _host_list(text: str) -> list[str]:
@@ -294,4 +310,13 @@ def operator_pod(environ: Mapping[str, str]) -> Task | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return None
     index, count = (read_variable(environ, name, _number) for name in ("RANK", "WORLD_SIZE"))
-    return Task("the RANK and WORLD_SIZE variables", index, count, index, count, None, DEFAULT_PORT)
+    return Task(
+        "the RANK and WORLD_SIZE variables",
+        index,
+        count,
+        index,
+        count,
+        None,
+        DEFAULT_PORT,
+        is_started=False,
+    )

@@ -25,7 +25,11 @@ _FIX = "unset the wrong ones, or give --nnodes, --node_rank and --master_addr, o
 def is_inside_rank(environ: Mapping[str, str]) -> bool:
     """Then what surrounds it is not our job. RANK alone is no sign: pyxis sets it for a task."""
     has_rank = "LOCAL_RANK" in environ and "RANK" in environ
-    return has_rank and ("WORLD_SIZE" not in environ or any(n in environ for n in _OF_A_LAUNCHER))
+    return has_rank and ("WORLD_SIZE" not in environ or has_launcher(environ))
+
+
+def has_launcher(environ: Mapping[str, str]) -> bool:
+    return any(name in environ for name in _OF_A_LAUNCHER)
 
 
 def find_task(machine: Machine) -> Task | None:

@@ -10,7 +10,7 @@ from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.starters import DEFAULT_PORT, Task, read_variable
-from nodelaunch.plan.task import find_task, is_inside_rank
+from nodelaunch.plan.task import find_task, has_launcher, is_inside_rank
 from nodelaunch.plan.values import integer
 from nodelaunch.plan.worldinfo import decode_world_info
 from nodelaunch.wording import counted
@@ -116,11 +116,11 @@ def _alone(spec: Spec, machine: Machine) -> World:
     world, environ = _even_world(spec, machine, 1, spec.node_rank), machine.environ
     if not is_inside_rank(environ):
         _refuse_to_leave_hosts_idle(machine)
-        if "RANK" in environ and environ.get("WORLD_SIZE", "1") != "1":
-            ignored = "RANK and WORLD_SIZE are set, but this job is of one node; see --nnodes"
-            world = world._replace(warnings=(ignored,))
+    if "RANK" in environ and environ.get("WORLD_SIZE") != "1" and not has_launcher(environ):
+        ignored = "RANK is set, but this job is of one node; see --nnodes, or add --standalone"
+        world = world._replace(warnings=(ignored,))
     reasons = []
-    if "SLURM_JOB_ID" in machine.environ:
+    if "SLURM_JOB_ID" in environ and not is_inside_rank(environ):
         reasons.append("this node alone, as this is no srun step of several tasks")
     if spec.nproc_per_node is None and not spec.gpus_per_rank:
         reasons.append(

@@ -22,8 +22,11 @@ def place_run(spec: RunSpec, environ: Mapping[str, str]) -> tuple[RunSpec, list[
     is_placed = spec.no_ssh and {"node_rank", "master_addr"} <= spec.given.keys()
     machine = read_machine(environ)
     task = None if is_local or is_placed else find_task(machine)
-    if not task or task.size == 1:
+    is_head = task and not task.is_started and task.rank == 0 and named
+    if not task or task.size == 1 or is_head:
         return spec, find_hosts(spec, environ)
+    if named and not task.is_started:
+        raise _refusal(task, "on the first host starts the job on all of its hosts")
     if task.size > task.nodes:
         raise _refusal(task, "starts a node's ranks itself")
     if named or spec.include or spec.exclude:

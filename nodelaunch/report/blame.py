@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Sequence
 
@@ -11,7 +12,8 @@ from nodelaunch.report.outcome import Cause, RankEnd, describe_exit, status_of
 SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
 SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us
 _RECENT = 3 * SLOW_SHUTDOWN
-_LONGEST_TIMEOUT = 7500.0  # of a collective: 600 s with NCCL, 1,800 with gloo, and often 7,200
+_USUAL_TIMEOUT = 1200.0  # NCCL's 600 s, and the minutes that torch then takes to abort
+_LONGEST_TIMEOUT = 7500.0  # gloo's is 1,800 s, and many set 7,200
 _CHATTER = 0.25  # output this close to an error may belong to it
 _STOP_STATUSES = {128 + s for s in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)}
 _CRASHES = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS)
@@ -43,19 +45,29 @@ def blame(ranks: Sequence[RankEnd]) -> Cause:
     """The first cause, given that some rank failed by itself."""
     first = _first_failure(ranks)
     assert first.code
-    stuck = blame_stuck(ranks) if lost_peer(first) else None
-    return stuck or _cause(first, status_of(first.code), describe_exit(first.code), _began(first))
+    cause = _cause(first, status_of(first.code), describe_exit(first.code), _began(first))
+    return blame_stuck(ranks, cause) if cause.secondhand else cause
 
 
-def blame_stuck(ranks: Sequence[RankEnd]) -> Cause | None:
+def blame_stuck(ranks: Sequence[RankEnd], victim: Cause) -> Cause:
     """A rank that raised an error and never exited, as when destroy_process_group() waits for
-    the others. They time out only much later. Ask when no failure has a cause of its own.
+    the others; failing that, the victim. The others time out only much later.
     """
-    stuck = [rank for rank in _dying(ranks, _LONGEST_TIMEOUT) if rank.code is None]
-    if not stuck:
-        return None
+    has_timed_out = re.search("(?i)timeout|timed out", victim.error)
+    within = _LONGEST_TIMEOUT if has_timed_out else _USUAL_TIMEOUT
+    if not (stuck := [rank for rank in _dying(ranks, within) if rank.code is None]):
+        return victim
     first = min(stuck, key=lambda rank: rank.stderr_time)
-    return _cause(first, 1, "raised an error and was slow to shut down", first.stderr_time)
+    if (silence := first.time - first.stderr_time) < _RECENT:
+        return _cause(first, 1, "raised an error and was slow to shut down", first.stderr_time)
+    # It may also have handled that error, and trained on in silence. So both are shown.
+    cause = _cause(
+        first, 1, f"raised an error, and was silent for {silence:.0f} s", first.stderr_time
+    )
+    said = victim.error.rpartition("\n")[2][:300]
+    return cause._replace(
+        notes=(f"If it had got over that error, look at rank {victim.rank}: {said}",)
+    )
 
 
 def _cause(first: RankEnd, status: int, how: str, when: float) -> Cause:

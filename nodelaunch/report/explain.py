@@ -58,7 +58,7 @@ def explain(cause: Cause, ranks: Sequence[RankEnd], evidence: Evidence) -> Cause
     notes += _about_loopback(cause, evidence.world)
     if cause.secondhand:
         notes.append(_about_lost_peer(cause, ranks, evidence.world))
-    return cause._replace(notes=tuple(notes))
+    return cause._replace(notes=(*cause.notes, *notes))
 
 
 def _about_signal(rank: RankEnd, error: str, evidence: Evidence) -> Iterator[str]:

@@ -32,7 +32,7 @@ _LOST_PEER = "|".join(
 _OWN = (
     r"CUDA (error|failure)|HIP error|ncclUnhandledCudaError|Duplicate GPU detected"
     r"|No space left on device|creating shared memory segment|Too many open files"
-    r"|no socket interface found|Cannot allocate memory"
+    r"|no socket interface found|Cannot allocate memory|Call to ibv_(reg_mr|create|open)"
 )
 # A line from one of torch's own threads, which come between those of a traceback and after it.
 C10D_LOG = (

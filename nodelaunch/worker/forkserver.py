@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from .watching import Load
 
 _PR_SET_PDEATHSIG = 1
-_COPY_EVERY = 0.5
+_COPY_EVERY = 1.5  # each copy slows the imports that follow it by about 0.1 s
+_SUSPECTS = ("pyarrow",)  # known to start a thread in most builds, so worth a copy just before
 _LAST_CHANCE = 0.2
 _libc = ctypes.CDLL(None)
 
@@ -45,6 +46,8 @@ class ForkServer:
         self._unfinished: dict[str, Any] = {}  # the modules that each rank will finish
         self._copy: tuple[int, int] | None = None  # its pid, and the pipe to it
         self._copied_at, self._deadline, self._is_rank = 0.0, float("inf"), False
+        self._temporary_files: list[str] = []
+        self._argvs = [sys.argv]  # a module may keep the one that is watched
         self._files = process.open_files()
 
     def run(self, await_rank: Callable[[Line], None]) -> None:
@@ -72,7 +75,8 @@ class ForkServer:
             self._serve()
 
     def _watch(self) -> list[Callable[[], object]]:
-        per_rank, make_folder = self._settings["per_rank"], tempfile.mkdtemp
+        per_rank = self._settings["per_rank"]
+        make_folder, make_file = tempfile.mkdtemp, tempfile.mkstemp
 
         def on_read(name: str) -> None:
             if name == ALL:
@@ -85,25 +89,33 @@ class ForkServer:
                 self._retreat("makes a temporary folder")
             return make_folder(*args, **options)
 
+        def on_mkstemp(*args: Any, **options: Any) -> Any:
+            made = make_file(*args, **options)
+            self._temporary_files.append(made[1])
+            return made
+
         # So that a copy of os.environ shows itself. Native code sees none of these.
         hidden: Any = os.environ
         hidden._data.update(dict.fromkeys(map(os.fsencode, per_rank), b""))
-        tempfile.mkdtemp = on_mkdtemp
+        tempfile.mkdtemp, tempfile.mkstemp = on_mkdtemp, on_mkstemp
         undoings: list[Callable[[], object]] = [
             watch_loads(self._around_load),
             watch_variables(on_read, early=True),
             lambda: setattr(tempfile, "mkdtemp", make_folder),
+            lambda: setattr(tempfile, "mkstemp", make_file),
             lambda: [hidden._data.pop(os.fsencode(name), None) for name in per_rank],
         ]
         if self._settings["argv_differs"]:
             undoings.append(_watch_arguments(lambda: self._is_rank or self._retreat(_READS_ARGV)))
+            self._argvs.append(sys.argv)
         return undoings
 
     @as_machinery
     def _around_load(self, spec: ModuleSpec, load: Load) -> object:
         if spec.name in self._unfinished:
             self._retreat(f"needs {spec.name}")
-        is_due = self._loading and time.monotonic() > self._copied_at + _COPY_EVERY
+        is_old = time.monotonic() > self._copied_at + _COPY_EVERY
+        is_due = self._loading and not self._unfinished and (is_old or spec.name in _SUSPECTS)
         if self._loading and time.monotonic() > self._deadline:
             self._retreat("is slow, and comes after an import that cannot be shared")
         if is_due and not self._find_open_file():
@@ -152,6 +164,7 @@ class ForkServer:
     def _find_open_file(self) -> str:
         own = {os.readlink(f"/proc/self/fd/{self._copy[1]}")} if self._copy else set()
         opened = process.open_files() - self._files - own
+        opened |= set(filter(os.path.exists, self._temporary_files))
         shared = [file for file in opened if not file.startswith("/dev/") or "/shm/" in file]
         return f"keeps {min(shared)} open, which the ranks would share" if shared else ""
 
@@ -180,6 +193,8 @@ class ForkServer:
     def _retreat(self, why: str) -> NoReturn:
         assert self._copy
         os.write(self._copy[1], why.encode(errors="replace")[:4000])
+        for file in filter(os.path.exists, self._temporary_files):
+            os.unlink(file)
         for child in set(process.children()) - {self._copy[0]}:
             os.kill(child, signal.SIGKILL)
         os._exit(0)
@@ -220,6 +235,8 @@ class ForkServer:
         # Armed any sooner, PDEATHSIG would fire when the go-between exits.
         _die_with(self._supervisor, after=go_between)
         _become_standby(request, stdio)
+        for argv in self._argvs:
+            argv[:] = sys.argv
         self._is_rank = True
         self._await_rank(Line(line))
 
@@ -249,11 +266,20 @@ def _watch_arguments(on_read: Callable[[], object]) -> Callable[[], None]:
         def method(self: list[str], *args: object) -> object:
             if name != "__getitem__" or args != (0,):
                 on_read()
-            return getattr(list, name)(self, *args)
+            return getattr(list, name, lambda *_: NotImplemented)(self, *args)
 
         return method
 
-    names = ("__getitem__", "__iter__", "__contains__", "__repr__", "copy", "index", "count")
+    names: tuple[str, ...] = (
+        "__getitem__",
+        "__iter__",
+        "__contains__",
+        "__repr__",
+        "copy",
+        "index",
+        "count",
+    )
+    names += ("__add__", "__radd__")
     plain = sys.argv
     sys.argv = type("list", (list,), {name: watched(name) for name in names})(plain)
     return lambda: setattr(sys, "argv", plain)

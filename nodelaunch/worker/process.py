@@ -25,8 +25,13 @@ def read(path: str) -> str:
 
 def open_files() -> set[str]:
     """What the descriptors other than stdio lead to: paths, "socket:[7]" and the like."""
-    links = (f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd") if int(fd) > 2)
-    return {os.readlink(link) for link in links if os.path.lexists(link)}
+    found = set()
+    for fd in set(os.listdir("/proc/self/fd")) - {"0", "1", "2"}:
+        try:  # noqa: SIM105
+            found.add(os.readlink(f"/proc/self/fd/{fd}"))
+        except OSError:  # closed since
+            pass
+    return found
 
 
 def has_opened_gpu() -> bool:

@@ -39,13 +39,16 @@ class WarmStep:
         self.writes: dict[str, str | None] = {}
         self.is_native = False
         self.modules: dict[str, str] = {}  # and their files
-        self.stamps: dict[str, object] = {}
+        self.stamps: dict[str, object] = {}  # of those, and of the folders of libraries
+        self.files: dict[str, object] = {}  # the stamps of other files that it read
+        self.changed: set[str] = set()  # of the shared state
+        self.leading_paths: list[str] = []  # that it put first in sys.path
 
     def add(self, spec: ModuleSpec, is_native: bool) -> None:
         file = self.modules[spec.name] = (spec.has_location and spec.origin) or ""
         self.is_native |= is_native
         if file:
-            self.stamps[file] = _stamp(file)
+            self.stamps[file] = stamp(file)
 
 
 class Promoted:
@@ -80,8 +83,8 @@ class Promoted:
             module, by = warm.step["module"], warm.step["by"]
             for name in warm.reads & self._moved - warm.step["variables"].keys():
                 return f"{module} reads {name}, which has changed"
-            for file, stamp in warm.stamps.items():
-                if _stamp(file) != stamp:
+            for file, old in warm.stamps.items():
+                if stamp(file) != old:
                     return f"{file} has changed"
             if by and module.partition(".")[0] not in users_words[by]:
                 return f"{by} no longer imports {module}"
@@ -112,27 +115,29 @@ class Promoted:
         return self._find(name, *rest)
 
     def _reach(self, module: str) -> None:
-        last = self._ahead.get(module, -1)
-        if last < self._reached:
-            return
-        # Inside another import, or in a forked worker, it is too late to start again.
-        may_check = self._recorder.is_between_steps()
+        if (last := self._ahead.get(module, -1)) >= self._reached:
+            self._recorder.guarded(lambda: self._advance_to(last))
+
+    def _advance_to(self, last: int) -> None:
+        # Inside another import, or in another thread, what the script has done cannot be told.
+        is_observed = self._recorder.is_between_steps()
         first, self._reached = self._reached, last + 1
-        if may_check:
+        if is_observed:
             self._script.observe()
         for warm in self._steps[first : last + 1]:
             # A lazy import that was passed over may have been due at any time since the last.
-            if may_check and (warm.step["by"] or warm is self._steps[last]):
-                self._check(warm)
+            if self._recorder.is_own_process() and (warm.step["by"] or warm is self._steps[last]):
+                self._check(warm, may_start_again=is_observed)
             set_variables(warm.writes)
-        if may_check:
+            sys.path[:] = sorted(sys.path, key=lambda path: path not in warm.leading_paths)
+        if is_observed:
             self._script.settle()
         if self._reached > max(self._ahead.values()):
             _importlib._find_and_load = self._find
             if builtins.__import__ == self._on_statement:
                 builtins.__import__ = self._import
 
-    def _check(self, warm: WarmStep) -> None:
+    def _check(self, warm: WarmStep, may_start_again: bool) -> None:
         module, variables = warm.step["module"], self._script.variables
         differing = {
             name
@@ -141,11 +146,17 @@ class Promoted:
         }
         reads_any = warm.is_native or ALL in warm.reads
         why = self._find_difference(warm, differing & warm.reads)
-        if not why and differing and reads_any and not self._recorder.has_gone_far():
+        if (
+            not why
+            and differing
+            and reads_any
+            and may_start_again
+            and not self._recorder.has_gone_far()
+        ):
             why = f"the script sets {min(differing)} differently before it"
         if not why:
             return
-        is_late = self._recorder.has_gone_far()
+        is_late = not may_start_again or self._recorder.has_gone_far()
         self._recorder.note(module=module, obstacle=why, missed=is_late)
         if not is_late:
             self._start_cold(f"{module} was imported early, but {why}")
@@ -155,6 +166,13 @@ class Promoted:
             return f"the script sets {min(variables)} differently before it"
         if self._script.patch:
             return f"the script {self._script.patch} before it"
+        if (sys.argv[1:], os.getcwd()) != (warm.step["argv"][1:], warm.step["cwd"]):
+            return "the script has other arguments or another folder by then"
+        for state in warm.changed & self._script.touched:
+            return f"it changes {state}, as the script does before it"
+        for file, old in warm.files.items():
+            if stamp(file) != old:
+                return f"it reads {file}, which has changed"
         own = [path for path in sys.path if path not in self._script.libraries.roots]
         for name, file in warm.modules.items():
             if file and "." not in name and _path_finder.find_spec(name, own):
@@ -170,7 +188,7 @@ class Promoted:
         self._origin.start_afresh(self._rank["argv"], self._rank["environ"])
 
 
-def _stamp(file: str) -> object:
+def stamp(file: str) -> object:
     try:
         found = os.stat(file)
     except OSError:

@@ -27,7 +27,7 @@ from .watching import ALL, as_machinery, importing_file, watch_loads, watch_vari
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from typing import Any
 
@@ -62,6 +62,9 @@ class Recorder:
         except (OSError, ValueError):
             self._is_done = True  # the rank matters more than its standby
 
+    def is_own_process(self) -> bool:
+        return self._owner[0] == os.getpid()
+
     def is_between_steps(self) -> bool:
         return not self._step and self._owner == (os.getpid(), _thread.get_ident())
 
@@ -73,9 +76,9 @@ class Recorder:
         if self._is_done or self._owner != (os.getpid(), _thread.get_ident()):
             return load(spec)
         if self._step:
-            self._note_part(spec)
+            self.guarded(lambda: self._note_part(spec))
             return load(spec)
-        if not self._begin(spec):
+        if not self.guarded(lambda: self._begin(spec)):
             return load(spec)
         stop_watching, loaded = watch_variables(self._step["reads"].add), False
         try:
@@ -83,7 +86,16 @@ class Recorder:
             return module
         finally:
             stop_watching()
-            self._end(loaded)
+            self.guarded(lambda: self._end(loaded))
+
+    def guarded(self, work: Callable[[], object]) -> object:
+        """A script can do things that we cannot follow. They must never fail its import."""
+        try:
+            return work()
+        except Exception:
+            self._is_done, self._step = True, {}
+            self.note(step=None)
+            return None
 
     def _begin(self, spec: ModuleSpec) -> bool:
         script = self._script
@@ -92,23 +104,18 @@ class Recorder:
             return False
         if not spec.origin:  # a namespace package, which has no code
             return False
-        try:
-            script.observe()
-            cwd = os.getcwd()
-        except Exception:  # the script has done something that we cannot follow
-            self._is_done = True
-            return False
+        script.observe()
         first = next((n for n, path in enumerate(sys.path) if path in script.libraries.roots), 0)
         self._step = {
             "module": spec.name,
             "by": by if (by := importing_file()) in script.files else "",
             "variables": dict(script.variables),
             "path": [
-                [path for path in part if path in script.paths]
+                [path for path in part if isinstance(path, str) and path in script.paths]
                 for part in (sys.path[:first], sys.path[first:])
             ],
             "argv": [str(word) for word in sys.argv],
-            "cwd": cwd,
+            "cwd": os.getcwd(),
             "touched": sorted(script.touched),
             "reads": set(),
             "memory": -private_memory(),

@@ -80,6 +80,8 @@ class Script:
         self.words: set[str] = set()  # in its source, and that of its own modules
         self.files: set[str] = set()
         self._assignments = ""  # its lines about os.environ, without spaces and quotes
+        self._stores: dict[str, set[str]] = {}  # from its lines like owner.name = ...
+        self._members: dict[str, object] = {}
         self._known: set[str] = set()
         # Comparing all of the thousands of modules at each import would slow the start. The
         # script can hardly patch one that its source does not name.
@@ -93,7 +95,12 @@ class Script:
             self.words |= words_in(text)
             lines = (line for line in text.splitlines() if "environ" in line)
             self._assignments += "\n".join(lines).translate(_PADDING) + "\n"
+            for statement in text.translate(_PADDING).replace(";", "\n").splitlines():
+                target = statement.partition("=")[0].replace("]", "").replace("[", ".").split(".")
+                if "=" in statement and target[1:] and target[-2] not in ("self", "environ"):
+                    self._stores.setdefault(target[-2].rpartition(":")[2], set()).add(target[-1])
             self._watch(set(sys.modules))
+            self._members = self._read_members() | self._members
 
     def sets_literally(self, name: str) -> bool:
         value = (self.variables[name] or "").translate(_PADDING)
@@ -115,7 +122,7 @@ class Script:
         self._contents: dict[str, tuple[object, dict[str, object]]] = {}
         names = set(sys.modules)
         self._watch(self._watched | (names - self._known))
-        self._known = names
+        self._known, self._members = names, self._read_members()
 
     def _main(self) -> str:
         return getattr(sys.modules["__main__"], "__file__", None) or ""
@@ -129,7 +136,22 @@ class Script:
                     self._watched.add(name)
                     self._contents[name] = (module, contents(module).copy())
 
+    def _read_members(self) -> dict[str, object]:
+        """Of the libraries' classes and dicts, the members that the source has a line to set."""
+        found = {}
+        for name, (_, before) in self._contents.items():
+            for owner in self._stores.keys() & before.keys():
+                value = before[owner]
+                members: Any = vars(value) if issubclass(type(value), type) else value
+                if type(members) in (dict, type(vars(type))) and value is not sys.modules:
+                    for member in self._stores[owner]:
+                        found[f"{name}.{owner}.{member}"] = members.get(member)
+        return found
+
     def _find_patch(self) -> str:
+        for path, value in self._read_members().items():
+            if value is not self._members.get(path, value):
+                return f"sets {path}"
         for word in differences(self._settings, _probe(_SETTINGS)) & self.words:
             return f"uses {word}"
         for name, (module, before) in self._contents.items():

@@ -11,10 +11,17 @@ import sys
 
 from . import process
 from .libraries import is_native
-from .promoted import Promoted, WarmStep
+from .promoted import Promoted, WarmStep, stamp
 from .recorder import Recorder, is_foreign
 from .script import Script, differences, shared_state
-from .watching import ALL, as_machinery, keeps_environment, watch_loads, watch_variables
+from .watching import (
+    ALL,
+    as_machinery,
+    keeps_environment,
+    watch_files,
+    watch_loads,
+    watch_variables,
+)
 from .yielding import Yielding
 
 TYPE_CHECKING = False
@@ -74,16 +81,21 @@ class Standby:
     def _take(self, step: Step) -> None:
         warm = WarmStep(step)
         self._warm.append(warm)
+        warm.stamps.update({root: stamp(root) for root in self._script.libraries.roots})
         for _ in _as_in_the_script(step):
             warm.environ, shared, self._path = dict(os.environ), shared_state(), list(sys.path)
             self._import(warm)
             warm.writes = process.changes(warm.environ, dict(os.environ))
+            warm.leading_paths = [path for path in sys.path[:1] if path not in self._path]
+            if (sys.argv, os.getcwd()) != (step["argv"], step["cwd"]):
+                self._give_up("it changes sys.argv or the current folder")
         process.set_variables(warm.writes)
         if process.has_opened_gpu():
             self._give_up("it opens the GPU")
         if process.children():
             self._give_up("it starts a process")
-        for state in differences(shared, shared_state()).intersection(step["touched"]):
+        warm.changed = differences(shared, shared_state())
+        for state in warm.changed.intersection(step["touched"]):
             self._give_up(f"it changes {state}, as the script does before it")
 
     def _import(self, warm: WarmStep) -> None:
@@ -92,7 +104,16 @@ class Standby:
             if name in self._order["unknown"] and name not in warm.step["variables"]:
                 self._give_up(f"it reads {name}, which is not known until the restart")
 
-        undoings = (watch_loads(self._around_load), watch_variables(on_read, early=True))
+        def on_open(path: str, mode: str) -> None:
+            if path.startswith(("/proc/", "/sys/", "/dev/")):
+                return
+            if "w" in mode and os.path.isfile(path):  # the running rank may be using it
+                self._give_up(f"it overwrites {path}")
+            elif "r" in mode and not self._script.libraries.has_file(path):
+                warm.files[path] = stamp(path)
+
+        undoings = [watch_loads(self._around_load), watch_files(on_open)]
+        undoings.append(watch_variables(on_read, early=True))
         self._yielding.begin_slice()
         try:
             if self._is_installed(warm.step["module"]):

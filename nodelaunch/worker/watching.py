@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import io
 import os
 import sys
 
@@ -39,7 +41,7 @@ def watch_variables(on_read: Callable[[str], object], early: bool = False) -> Ca
     Going through all of them, as tqdm and fsspec do to find their own, is one read of ALL. In an
     `early` import, torch.cuda.is_available() is made to leave the GPU alone.
     """
-    kind: Any = type(os.environ)
+    kind: Any = os._Environ  # the script may have put something else in os.environ
     read, iterate = kind.__getitem__, kind.__iter__
     listed: dict[int, object] = {}  # by identity, which tells them from names in the source
 
@@ -60,6 +62,32 @@ def watch_variables(on_read: Callable[[str], object], early: bool = False) -> Ca
         kind.__getitem__, kind.__iter__ = read, iterate
 
     kind.__getitem__, kind.__iter__ = watched_read, watched_iteration
+    return undo
+
+
+def watch_files(on_open: Callable[[str, str], object]) -> Callable[[], None]:
+    """Call `on_open` with the path and mode before open() opens a file. Returns the undoing.
+
+    An audit hook would see more, but could not be removed, and would slow the rank for good.
+    """
+    original, is_watching = builtins.open, [True]
+
+    class Open:  # as a function, it would become a method of any class that keeps it
+        __name__ = __qualname__ = "open"
+
+        def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
+            if is_watching and isinstance(file, str | os.PathLike) and "opener" not in options:
+                on_open(os.path.abspath(os.fsdecode(file)), mode)
+            return original(file, mode, *args, **options)
+
+    def set_open(function: Any) -> None:
+        builtins.open = io.open = function
+
+    def undo() -> None:
+        is_watching.clear()
+        set_open(original)
+
+    set_open(Open())
     return undo
 
 

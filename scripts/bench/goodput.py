@@ -1,4 +1,4 @@
-"""The demo's training for 120 s, with a rank killed every 40 s. Always one run.
+"""The demo's training for 60 s, with a rank killed every 20 s. Always one run.
 
 Steps that had to be done again do not count. The clock starts at the first checkpoint.
 """
@@ -24,7 +24,7 @@ from measure import (
     until,
 )
 
-SECONDS, KILLS = 120, (20, 60, 100)
+SECONDS, KILLS = 60, (10, 30, 50)
 REPORTS_PID = f"""
     import os, runpy
     os.write(1, b"rank %s is pid %d\\n" % (os.environb[b"RANK"], os.getpid()))

@@ -102,6 +102,13 @@ def test_run_that_srun_starts_on_every_node_runs_its_own_part(box, hosts):
     ]
 
 
+def test_run_with_hosts_drives_them_from_the_first_container_only(box):
+    env = {"SM_HOSTS": '["a", "b"]', "SM_CURRENT_HOST": "a"}
+    assert len(planned(box, ["run"], "--host=a:2,b:2", **env)) == 4
+    job = box.run("run", "--host=a:2,b:2", "train.py", env=env | {"SM_CURRENT_HOST": "b"})
+    assert_refused(box, job, "by SageMaker", "on the first host")
+
+
 def test_run_under_srun_with_other_hosts_is_refused(box):
     job = box.run("run", "--host=a,b,c", box.script("ready()"), env=STEP)
     assert_refused(box, job, "task 1 of 2 by Slurm step 7.0", "start it once")

@@ -39,6 +39,8 @@ def promoted(box, library, source, *flags):
             "os.environ['KNOB'] = 'mine'; import lib; lib.SEEN = os.environ['KNOB']",
             "theirs",
         ),
+        ("sys.path.insert(0, '/x')", "import lib; lib.SEEN = sys.path[0]", "/x"),
+        ("SEEN = 0", "sys.path.append(['no path']); import lib", "0"),
         ("SEEN = 0", "def lazy():\n global lib\n import lib\nlazy()", "0"),
     ],
 )
@@ -96,6 +98,21 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
             "starts a process",
         ),
         (
+            "import first; SEEN = first.Kind.fast",
+            "first.Kind.fast = 2; import lib",
+            "2",
+            "Kind.fast",
+        ),
+        (
+            "import first; SEEN = first.TABLE",
+            "first.TABLE['k'] = 2; import lib",
+            "{'k': 2}",
+            "TABLE.k",
+        ),
+        ("SEEN = 0", "os.environ = dict(os.environ); import lib", "0", "sets os.environ"),
+        ("os.chdir('/'); SEEN = 0", "import lib", "0", "changes sys.argv or the current folder"),
+        ("SEEN = open('lib.log', 'w').write('x')", "import lib", "1", "overwrites"),
+        (
             "import first; SEEN = first.LIST.pop()",
             "first.LIST.append(3); import lib",
             "3",
@@ -104,7 +121,7 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
     ],
 )
 def test_standby_stops_short_of_an_import_that_could_differ(box, library, source, seen, why):
-    install(box, first="VALUE = 1; LIST = []", lib=library)
+    install(box, first="VALUE = 1; LIST = []; TABLE = {}\nclass Kind: fast = 1", lib=library)
     job = box.launch(1, f"import first\n{source}{RESULT}", "--max_restarts=1", "--linger=0")
     assert restart(box, job).out == f"True False {seen}\n"
     assert "standbys stop short of importing lib: " in job.err and why in job.err
@@ -130,6 +147,24 @@ def test_rank_starts_again_cold_when_the_script_does_the_unforeseen(box, source)
     job = promoted(box, READS, source)
     assert job.out == "False False on\n" and "restart 2" not in job.err
     assert "started again cold: lib was imported early, but the script sets KNOB" in job.err
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "seen"),
+    [
+        ("SEEN = sys.argv[1:]", "ATTEMPT and sys.argv.append('-r')", "['-r']"),
+        ("SEEN = os.getcwd()", "os.chdir(['/', '/tmp'][ATTEMPT])", "/tmp"),
+        ("SEEN = open('told').read()", "print(ATTEMPT, end='', file=open('told', 'w'))", "1"),
+        (
+            "import random; SEEN = random.randrange(1000)",
+            "import random; ATTEMPT and random.seed(1)",
+            "137",
+        ),
+    ],
+)
+def test_other_arguments_folders_files_and_seeds_also_mean_a_cold_start(box, library, source, seen):
+    job = promoted(box, library, f"{source}\nimport lib")
+    assert job.out == f"False False {seen}\n" and "started again cold" in job.err
 
 
 def test_later_standbys_stop_short_of_what_went_wrong(box):
@@ -164,6 +199,7 @@ def test_rank_that_has_peers_by_then_is_not_started_again_and_the_user_is_told(b
         ("mine.py", "import os; os.environ['KNOB'] = 'x'; import lib; WORD = 0", "0 False x"),
         ("mine.py", "import sys; WORD = 'li' + 'b' in sys.modules", "False False None"),
         ("site-packages/lib.py", "EARLY, SEEN = False, 'upgraded'", "old False upgraded"),
+        ("site-packages/extra.py", "", "old False None"),
         ("lib.py", "EARLY, SEEN = False, 'shadowed'", "old False shadowed"),
     ],
 )

@@ -1,11 +1,8 @@
 """Other users, containers, old kernels and tight limits."""
 
-import os
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import psutil
@@ -14,7 +11,7 @@ import pytest
 from nodelaunch.host.processes import read_process
 from nodelaunch.node.kernel import send_signal
 
-from harness import FOREVER, ROOT, Box, alive, need, need_program, need_root
+from harness import FOREVER, NOBODY, alive, need_program, need_root
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 
@@ -27,22 +24,14 @@ def patched(box, source):
     return [sys.executable, path, *box.flags]
 
 
-def test_works_as_another_user_with_a_pipe_it_cannot_reopen(box):
-    need_root()
-    need(os.path.exists("/usr/bin/python3"), "a system Python that any user can run")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        public = Box(Path(folder))
-        shutil.copytree(ROOT / "nodelaunch", public.path / "nodelaunch")
-        for path in (public.path, public.path / "marks"):
-            path.chmod(0o777)
-        command = ["/usr/bin/python3", "-m", "nodelaunch", *box.flags, "--nproc_per_node", 2]
-        nobody = {"user": 65534, "group": 65534, "extra_groups": []}
-        job = public.spawn([*command, public.script(FAMILY)], stdout=subprocess.PIPE, **nobody)
-        assert psutil.Process(public.ready(2)[0]).uids().real == 65534
-        assert job.process.stdout.readline() == b"up\n"
-        job.process.stdout.close()
-        assert job.wait() == 129
-        assert not box.leftovers()
+def test_works_as_another_user_with_a_pipe_it_cannot_reopen(box, public):
+    command = ["/usr/bin/python3", "-m", "nodelaunch", *box.flags, "--nproc_per_node", 2]
+    job = public.spawn([*command, public.script(FAMILY)], stdout=subprocess.PIPE, **NOBODY)
+    assert psutil.Process(public.ready(2)[0]).uids().real == 65534
+    assert job.process.stdout.readline() == b"up\n"
+    job.process.stdout.close()
+    assert job.wait() == 129
+    assert not box.leftovers()
 
 
 def test_works_as_pid_1_of_a_container(box):

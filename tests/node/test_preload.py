@@ -110,6 +110,13 @@ def test_module_is_imported_once_for_all_ranks_and_restarts(box):
             "bad.WHO == str(RANK)",
             "reads sys.argv",
         ),
+        ("from sys import argv; WHO = [] + argv", "bad.WHO == sys.argv", "reads sys.argv"),
+        (
+            "import atexit, tempfile as t; fd, path = t.mkstemp(); os.close(fd)\n"
+            "atexit.register(os.unlink, path)",
+            "open(bad.path, 'a').tell() == 0 and open(bad.path, 'a').write('x')",
+            "which the ranks would share",
+        ),
         ("file = open('good.py', 'rb', 0)", "bad.file.read(5) == b'print'", "good.py open"),
         (
             "import tempfile; folder = tempfile.TemporaryDirectory()",
@@ -133,6 +140,14 @@ def test_module_that_cannot_be_shared_costs_only_itself(box, module, check, reas
     assert job.err.count("--preload: importing bad ") == 1 and reason in job.err
 
 
+def test_module_that_keeps_sys_argv_for_later_has_its_own_ranks(box):
+    box.write("keeps.py", "from sys import argv")
+    script = box.script("import keeps; assert keeps.argv == sys.argv")
+    assert (
+        box.run(f"--world_info={world_info({'a': [0, 1]})}", "--preload=keeps", script).status == 0
+    )
+
+
 def test_module_sees_its_own_ranks_devices(box):
     box.write("bad.py", "import os; SEEN = os.environ.get('CUDA_VISIBLE_DEVICES')")
     flags = ["--preload=bad", "--virtual_local_rank"]
@@ -143,7 +158,7 @@ def test_module_sees_its_own_ranks_devices(box):
 @pytest.mark.parametrize("hazard", ["import os; WHO = os.environ['RANK']", THREAD])
 def test_slow_import_is_shared_as_far_as_it_can_be_and_finished_by_each_rank(box, hazard):
     box.write("big/__init__.py", "from big import slow, bad; print('finished')")
-    box.write("big/slow.py", "import time; time.sleep(0.6); print('slow')")
+    box.write("big/slow.py", "import time; time.sleep(1.6); print('slow')")
     box.write("big/bad.py", hazard)
     box.write("needs_big.py", "from big import bad")
     box.write("good.py", "print('good')")

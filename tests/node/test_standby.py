@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import signal
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pytest
 
 from nodelaunch.host.memory import read_headroom, read_memory
 
-from harness import LAUNCHER, ROOT, TRAIN, Box, alive, need, need_root, need_torch, until
+from harness import LAUNCHER, NOBODY, TRAIN, alive, need, need_root, need_torch, until
 from machines import put
 from terminal import Terminal
 from warm import FAILS_ONCE, PORTRAIT, await_standbys, events, install, restart
@@ -62,17 +61,9 @@ def test_promoted_rank_looks_like_a_cold_one(box, words):
     assert promoted == cold and len(cold) == 4 and "".join(cold).count("typed") == 1
 
 
-def test_ordinary_user_gets_the_priority_back_in_every_thread(box):
-    need_root()
-    need(os.path.exists("/usr/bin/python3"), "a system Python that any user can run")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        public = Box(Path(folder))
-        shutil.copytree(ROOT / "nodelaunch", public.path / "nodelaunch")
-        for path in (public.path, public.path / "marks"):
-            path.chmod(0o777)
-        launcher = ["nice", "-n3", "/usr/bin/python3", "-m", "nodelaunch"]
-        nobody = {"user": 65534, "group": 65534, "extra_groups": []}
-        promoted, cold = portraits(public, (launcher, ["train.py"]), **nobody)
+def test_ordinary_user_gets_the_priority_back_in_every_thread(public):
+    launcher = ["nice", "-n3", "/usr/bin/python3", "-m", "nodelaunch"]
+    promoted, cold = portraits(public, (launcher, ["train.py"]), **NOBODY)
     assert promoted == cold and '"priority": [[0, ' in promoted[-1]
 
 

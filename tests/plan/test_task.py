@@ -151,6 +151,7 @@ def test_mpi_task_for_each_rank_by_block_or_round_robin(rank, local_rank):
         (SECOND | {"PMI_RANK": "0", "PMI_SIZE": "4"}, None, {}, "Slurm step.*0 of 4 by mpiexec"),
         (PMI | ompi(0, 2), None, {}, "0 of 2 by mpirun.*1 of 2 by mpiexec"),
         (STEP | SAGEMAKER, None, {}, "Slurm step.*by SageMaker"),
+        ({"PMI_ID": "1", "MPI_LOCALNRANKS": "1"}, None, {}, "how many tasks there are"),
         (PMI, None, {}, "does not say where rank 0 runs"),
         ({"PMI_RANK": "1", "PMI_SIZE": "4"}, None, {}, "how many share this node"),
         (SAGEMAKER | {"SM_HOSTS": "algo-1"}, None, {}, "SM_HOSTS: expected a JSON list"),
@@ -172,7 +173,13 @@ def test_launch_from_inside_a_rank_is_a_job_of_its_own(sign):
 
 
 def test_rank_variables_that_nothing_explains_are_a_warning():
-    assert "RANK and WORLD_SIZE are set" in plan_for(PYXIS).warnings[0]
+    assert "RANK is set" in plan_for(PYXIS).warnings[0]
+    assert "RANK is set" in plan_for(SECOND | {"RANK": "1", "LOCAL_RANK": "0"}).warnings[0]
+
+
+def test_steps_with_pmi_keep_their_own_ports():
+    env = SECOND | {"PMI_RANK": "1", "PMI_SIZE": "2", "SLURM_JOB_NODELIST": "box[1-2]"}
+    assert plan_for(env).world.master_port == plan_for(SECOND).world.master_port
 
 
 FOUR_TASKS = {**SECOND, "SLURM_STEP_TASKS_PER_NODE": "4(x2)", "SLURM_GPUS_ON_NODE": "4"}

@@ -13,7 +13,7 @@ import pytest
 
 from cluster import await_nothing_left, processes_in
 from harness import LAUNCHER, alive, assert_refused, until
-from warm import FAILS_ONCE, await_standbys, install
+from warm import FAILS_ONCE, events, install
 
 IDLES = "daemon(f'daemon{RANK}'); ready(); idle()"
 
@@ -336,8 +336,8 @@ def test_interrupt_before_a_detached_job_starts_stops_it(box, run):
 def test_restart_promotes_standbys_on_every_host(box, run):
     install(box, lib="")
     script = box.script("import lib" + FAILS_ONCE + "print('early', lib.EARLY)")
-    job = run("--max_restarts=1", f"--env=PYTHONPATH={box.env['PYTHONPATH']}", script)
-    await_standbys(job, 3)
+    job = run("--max_restarts=1", "--log_dir=logs", script)
+    until(lambda: len(events(box, "standby")) == 3, "the standbys")
     box.mark("fail")
     assert job.wait() == 0 and job.out.count("early True") == 4
     await_nothing_left(box)

@@ -78,6 +78,7 @@ CULPRITS = {
     "error, then a dump": raised("ValueError: mine") + DUMP * 4 + ABORT,
     "error, then warnings": raised("ValueError: mine") + SHOULD_DUMP * 20,
     "CUDA": logged(TIMEOUT) + THROWN + "CUDA error: illegal memory access, mine\n" + ABORT,
+    "InfiniBand": nccl("unhandled system error", "ncclSystemError", "Call to ibv_reg_mr, mine"),
     "shared memory": nccl(
         "unhandled system error", "ncclSystemError", "creating shared memory segment mine"
     ),
@@ -101,6 +102,7 @@ def test_culprit_that_went_silent_a_whole_timeout_earlier(victim):
     stuck = end(0, CULPRITS["error"], None, silent_for=660)
     cause = blame([end(1, VICTIMS[victim], 1), stuck])
     assert (cause.rank, cause.status, cause.time) == (0, 1, stuck.stderr_time)
+    assert "look at rank 1" in cause.notes[0]
     went_on = stuck._replace(stdout=b"step 2", stdout_time=stuck.stderr_time + 30)
     assert blame([end(1, VICTIMS[victim], 1), went_on]).secondhand
 

@@ -326,7 +326,7 @@ def test_warning_during_the_setup_does_not_kill_the_job(box, cli, own_cluster, r
     box.read("setup")
     own_cluster.output("login", "scancel", "--batch", "--signal=USR1", "1")
     box.mark("go")
-    assert cli("wait", "1").status == 0 and re.findall("run (.)", log(box)) == [str(requeues)]
+    assert cli("wait", "1").status == 0 and re.findall("(?m)^run (.)", log(box)) == [str(requeues)]
 
 
 @pytest.mark.parametrize(("code", "expected"), [(0, 0), (3, 3)])

@@ -16,7 +16,7 @@ def size_of(fd: int) -> tuple[int, int] | None:
         columns, lines = os.get_terminal_size(fd)
     except OSError:
         return None
-    return columns, lines
+    return columns or 80, lines or 24  # tqdm draws nothing on a terminal with no size
 
 
 def open_pty(size: Sequence[int] | None) -> tuple[int, int]:
