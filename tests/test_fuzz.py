@@ -2,7 +2,9 @@
 
 import base64
 import contextlib
+import itertools
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -61,9 +63,19 @@ def test_any_text(name, text):
 
 @pytest.mark.parametrize("name", PARSERS)
 @pytest.mark.parametrize("unit", ["[", "n[1-9]", "a,", "$A", " ", "0-65535,", "'", "\r", "a@"])
-def test_long_repetitive_text(name, unit):
+def test_work_on_long_repetitive_text_grows_no_faster_than_the_text(name, unit):
     read, kind = PARSERS[name]
-    assert_value_or_clear_error(read, unit * 20_000, kind)
+
+    def calls(times):
+        count = itertools.count()
+        sys.setprofile(lambda *_: next(count))
+        try:
+            assert_value_or_clear_error(read, unit * times, kind)
+        finally:
+            sys.setprofile(None)
+        return next(count)
+
+    assert calls(2_000) <= 2.5 * calls(1_000)
 
 
 @given(JSON)
@@ -76,11 +88,11 @@ def test_any_json_as_world_info(value):
 @settings(max_examples=40)
 @given(text=TEXT)
 def test_any_value_of_any_flag_is_refused_or_travels_unchanged(kind, text):
-    for name in kind.declared():
-        try:
-            spec = parse(kind, [f"--{name}={text}", "--", text], {})
-        except LaunchError:
-            continue
+    accepted = [name for name, option in kind.declared().items() if option.accepts(text)]
+    assert "role" in accepted  # which takes any text
+    for name in accepted:
+        spec = parse(kind, [f"--{name}={text}", "--", text], {})
+        assert spec.words == (text,) and (spec.given[name] == (text,) or "~" in text)
         for again in (parse(kind, spec.argv(), {}), kind.from_argv(spec.argv())):
             assert (again.given, again.words) == (spec.given, spec.words)
 

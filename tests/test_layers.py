@@ -1,6 +1,7 @@
 """Imports point down only, and plans do no I/O."""
 
 import ast
+import graphlib
 
 from harness import ROOT
 
@@ -37,10 +38,25 @@ def test_imports_point_down():
                 assert other == layer or HEIGHT[other] < HEIGHT[layer], f"{path} imports {module}"
 
 
-def test_plans_do_no_io():
-    for path in (ROOT / "nodelaunch/plan").glob("*.py"):
-        assert not set(imports(path)) & {"os", "socket", "subprocess", "pathlib", "time"}
-        assert "open(" not in path.read_text()
+def test_no_import_circle():
+    graph = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): set(imports(path))
+        for path in (ROOT / "nodelaunch").rglob("*.py")
+    }
+    assert "nodelaunch.cli.commands" in graph["nodelaunch.cli.agent"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_plans_import_nothing_that_can_do_io():
+    pure = {"__future__", "base64", "binascii", "collections", "collections.abc", "fnmatch"}
+    pure |= {"graphlib", "itertools", "json", "math", "re", "shlex", "tomli", "tomllib", "typing"}
+    pure |= {"signal", "sys"}  # for the names of signals, and Python's version
+    paths = list((ROOT / "nodelaunch/plan").glob("*.py"))
+    assert paths
+    for path in paths:
+        assert {name for name in imports(path) if not name.startswith("nodelaunch")} <= pure, path
+        names = {n.id for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Name)}
+        assert not names & {"open", "print", "input", "__import__"}, path
 
 
 def test_worker_imports_nothing_else_of_the_package():

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from nodelaunch.cli.main import COMMANDS
+from nodelaunch.cli.commands import COMMANDS
 from nodelaunch.cli.parsing import parse
 from nodelaunch.elastic.choice import rounds_for
 from nodelaunch.errors import LaunchError

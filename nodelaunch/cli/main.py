@@ -1,4 +1,4 @@
-"""The entry point. A command's code is imported only once it has been chosen."""
+"""The entry point."""
 
 from __future__ import annotations
 
@@ -7,11 +7,7 @@ import os
 import signal
 import sys
 
-# Each command, and its module and function.
-COMMANDS = {
-    **{name: (name, "main") for name in ("run", "check", "stacks", "clean", "submit")},
-    **{name: ("jobs", name) for name in ("status", "wait", "logs", "stop")},
-}
+from nodelaunch.cli.commands import COMMANDS
 
 
 def main() -> None:

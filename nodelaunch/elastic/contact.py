@@ -56,7 +56,7 @@ class Contact:
         with theirs:
             stdio = (theirs.fileno(), theirs.fileno(), self._log)
             argv = own_python("nodelaunch.elastic.delegate")
-            node.tree.adopt(spawn(argv, node.machine.environ, stdio), self._on_exit, spare=True)
+            node.tree.adopt(spawn(argv, node.machine.environ, stdio), self._on_exit, is_helper=True)
         self._out = Outlet(node.loop, self._line.fileno())
         LineReader(node.loop, self._line.fileno(), self._on_line, lambda: None)
         setup = {"argv": node.spec.argv(), "meeting": self._meeting, "id": job.id}

@@ -36,7 +36,7 @@ def read_memory(root: str = "") -> Memory:
 
 
 def read_headroom(root: str = "") -> float:
-    """The bytes that can be spared, with a tenth of the machine or of a cgroup's limit kept back.
+    """The bytes that can be used, with a tenth of the machine or of a cgroup's limit kept back.
     Negative when less than that is free.
     """
     info = read_fields(f"{root}/proc/meminfo")
@@ -54,8 +54,8 @@ def read_headroom(root: str = "") -> float:
             caches = (f"{'' if is_v2 else 'total_'}{age}_file" for age in ("active", "inactive"))
             reclaimable = sum(stat.get(name, 0) for name in caches)
             levels.append((int(limit) - int(used) + reclaimable, int(limit)))
-    spare = (free - min(total // 10, _LARGEST_RESERVE) for free, total in levels)
-    return min(spare, default=float("inf"))
+    margins = (free - min(total // 10, _LARGEST_RESERVE) for free, total in levels)
+    return min(margins, default=float("inf"))
 
 
 def _counters(root: str) -> list[tuple[str, str]]:

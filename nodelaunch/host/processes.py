@@ -65,14 +65,14 @@ def child_pids(pid: int) -> list[int]:
     return list(_child_finder()(pid))
 
 
-def descendants(pid: int, spare: Collection[int] = ()) -> list[Process]:
-    """Everything below `pid`, parents first, without the subtrees of `spare`."""
+def descendants(pid: int, without: Collection[int] = ()) -> list[Process]:
+    """Everything below `pid`, parents first, without the subtrees of `without`."""
     children_of = _child_finder()
     found: list[Process] = []
     parents = [pid]
     for parent in parents:
         for child in children_of(parent):
-            process = None if child in spare else read_process(child)
+            process = None if child in without else read_process(child)
             # The parent is checked again, as the pid may have been reused since it was listed.
             if process and process.parent in (parent, pid):
                 found.append(process)

@@ -47,7 +47,7 @@ def _run_job(node: Node, rounds: Rounds, audience: Audience) -> int:
     except OSError as error:
         cause = Cause.now("launch", LAUNCH_FAILED, f"cannot go on: {error}")
     rounds.close()
-    node.tree.spared.clear()  # the helpers' work is done
+    node.tree.helpers.clear()  # the helpers' work is done
     if node.tree.kill() and not cause:
         cause = Cause.now("launch", LAUNCH_FAILED, "the ranks succeeded, but left a process behind")
 

@@ -41,6 +41,7 @@ def write_json(path: str, value: object) -> None:
 
 def remove_folder(path: str) -> None:
     """What cannot be removed stays."""
-    import shutil  # here, as it costs as much as starting a rank
+    if os.path.lexists(path):
+        import shutil  # here, as it costs as much as starting a rank
 
-    shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(path, ignore_errors=True)

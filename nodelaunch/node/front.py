@@ -43,7 +43,7 @@ def run_guarded(supervise: Callable[[int], int], signals: Collection[int]) -> in
 
     loop = Loop()
     tree = Tree(loop)
-    tree.spared.update(bystanders)
+    tree.helpers.update(bystanders)
     ended: list[int] = []
     tree.adopt(pid, lambda code, _: ended.append(code))
 

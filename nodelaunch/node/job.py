@@ -74,7 +74,7 @@ class NodeJob:
         return self._ports.free()
 
     @functools.cached_property
-    def foreseen(self) -> Plan:
+    def provisional_plan(self) -> Plan:
         """As the first attempt will be, but for its port."""
         return self.plan()
 
@@ -94,7 +94,9 @@ class NodeJob:
         if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _FEWEST_FILES:
             problem = f"only {files} files may be open, and the launcher needs {_FEWEST_FILES}"
             raise LaunchError(f"{problem}; raise ulimit -n", LAUNCH_FAILED)
-        for script in {rank.command[2 if spec.runs_python else 0] for rank in self.foreseen.ranks}:
+        for script in {
+            rank.command[2 if spec.runs_python else 0] for rank in self.provisional_plan.ranks
+        }:
             check_command(spec, script, self.machine)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:

@@ -47,6 +47,11 @@ class Node:
         if attempt == self.attempt:
             self.progress_elsewhere = time.monotonic()
 
+    def excuse_silence_elsewhere(self, seconds: float) -> None:
+        """Not by starting the clock afresh: one late message must not hide a hang for long."""
+        if self.ranks and self.progress_elsewhere:
+            self.progress_elsewhere = min(self.progress_elsewhere + seconds, time.monotonic())
+
     def take_stacks(self, then: Callable[[list[Stack]], object]) -> None:
         def take() -> object:
             from nodelaunch.node.stacks import take_stacks
@@ -71,7 +76,7 @@ class Node:
 
         try:
             answer = nameless_file()
-            self.tree.adopt(fork(run, (answer, answer, answer)), on_exit, spare=True)
+            self.tree.adopt(fork(run, (answer, answer, answer)), on_exit, is_helper=True)
         except OSError:
             then(None)
 

@@ -209,7 +209,7 @@ class _Server:
         send_signal(self._process, signal.SIGKILL)
 
     def _adopt(self, pid: int) -> None:
-        self._process = self._node.tree.adopt(pid, lambda *_: None, spare=True)
+        self._process = self._node.tree.adopt(pid, lambda *_: None, is_helper=True)
 
     def _ask(self, request: Message, fds: Sequence[int] = ()) -> Message:
         self._line.send(request, fds)

@@ -29,7 +29,7 @@ def raise_file_limit() -> None:
 
 
 @contextlib.contextmanager
-def spare_descriptors() -> Iterator[None]:
+def reserved_descriptors() -> Iterator[None]:
     """Hold a few back while ranks start: should the rest run out, stopping needs these."""
     with contextlib.ExitStack() as held:
         for _ in range(4):

@@ -45,7 +45,7 @@ class Standby:
             self.code = code
 
         self.line.far_end.close()
-        self.process = self._node.tree.adopt(pid, on_exit, spare=True)
+        self.process = self._node.tree.adopt(pid, on_exit, is_helper=True)
 
     def order(self, steps: Sequence[Step], unknown: Collection[str]) -> None:
         """Have it import these, unless one reads a variable of `unknown`."""

@@ -45,7 +45,7 @@ class Standbys:
         self._said: set[str] = set()
         self._deaths, self._paused_until, self._is_announced = 0, 0.0, False
         self._oom_kills_before = 0
-        self._preload.warm_up(node.job.foreseen.ranks)  # also while we wait for other nodes
+        self._preload.warm_up(node.job.provisional_plan.ranks)  # also while we wait for other nodes
 
     def prepare(self, ranks: Sequence[RankPlan], unless: Callable[[], object]) -> None:
         """Before an attempt: keep the standbys that fit its ranks, and fork the rest if we can."""
@@ -85,10 +85,13 @@ class Standbys:
             )
         self.catch_up()
         restarts = str(plan.attempt.restarts + 1)
+        # A rank that is quiet may only be waiting for the others to finish their imports.
+        ended = {rank.plan.local_rank for rank in self._node.ranks if rank.end}
+        is_quiet = all(log.is_quiet for n, log in self._logs.items() if n not in ended)
         expected = [
             _expect(rank, _UNKNOWN, {_COUNT: restarts})
             for rank in plan.ranks
-            if self._logs[rank.local_rank].is_quiet or rank.local_rank in self._waiting
+            if is_quiet or rank.local_rank in self._waiting
         ]
         self._provide(expected, _UNKNOWN, lambda r: self._logs[r.local_rank].steps, unless)
         is_settled = len(self._waiting) == len(plan.ranks) and self._are_ready()
@@ -100,7 +103,7 @@ class Standbys:
         """Call it while this node waits for a place in the job."""
         if self.enabled:
             self._bury_dead()
-            expected = [_expect(rank, OF_A_ROUND) for rank in self._node.job.foreseen.ranks]
+            expected = [_expect(rank, OF_A_ROUND) for rank in self._node.job.provisional_plan.ranks]
             self._provide(expected, OF_A_ROUND, self._best_guess, lambda: self._node.orders.stop)
             if self._waiting and self._are_ready() and not self._is_announced:
                 self._announce()

@@ -62,7 +62,7 @@ def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> 
             tell(_orphans(tree, ranks, topmost=not node.spec.runs_python), signal.SIGTERM)
         if left() < grace() / 2:  # the trap has had its chance to pass the signal on
             tell(background, signal.SIGTERM)
-        _end_doomed(ranks)
+        _end_fataled(ranks)
         tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
 
     for rank in ranks:
@@ -71,7 +71,7 @@ def stop_tree(node: Node, ranks: Sequence[Rank], grace: Callable[[], float]) -> 
     return tree.kill()
 
 
-def _end_doomed(ranks: Sequence[Rank]) -> None:
+def _end_fataled(ranks: Sequence[Rank]) -> None:
     """A rank that a lost peer has brought down takes a second to free torch's modules. Python
     drops its signal handlers before that, and after its threads and atexit handlers have ended:
     from then on the rank can save nothing, and a second SIGTERM ends it.
@@ -88,7 +88,7 @@ def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
     running = {rank.process.pid for rank in ranks if not rank.end}
     ended = {rank.process.pid for rank in ranks if rank.end}
     found: dict[int, Process] = {}
-    for process in tree.members(spare=running):
+    for process in tree.members(without=running):
         if process.parent == os.getpid():
             # A daemon that left its group could be any rank's, so it waits for the last one.
             if not running or process.group in ended:

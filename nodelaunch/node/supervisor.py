@@ -18,7 +18,7 @@ from nodelaunch.node.node import Node
 from nodelaunch.node.ports import is_taken
 from nodelaunch.node.rank import Rank
 from nodelaunch.node.rounds import Rounds
-from nodelaunch.node.spawn import spare_descriptors
+from nodelaunch.node.spawn import reserved_descriptors
 from nodelaunch.node.standby import Standby
 from nodelaunch.node.standbys import Standbys
 from nodelaunch.node.starting import rank_environment, reset_state, start_program
@@ -26,7 +26,7 @@ from nodelaunch.node.stopping import stop_tree
 from nodelaunch.node.watchdog import Watchdog
 from nodelaunch.node.wiring import Wiring
 from nodelaunch.plan.ranks import Plan, RankPlan
-from nodelaunch.report.blame import blame, blame_stuck, doubt
+from nodelaunch.report.blame import blame, blame_stuck, time_to_await_cause
 from nodelaunch.report.explain import Evidence, explain
 from nodelaunch.report.outcome import Cause, Outcome
 
@@ -107,7 +107,7 @@ class Supervisor:
 
     def _start_ranks(self, prepare: Callable[[], object] = never) -> None:
         try:
-            with spare_descriptors():
+            with reserved_descriptors():
                 prepare()
                 while self._unstarted:
                     self._node.loop.step()  # thousands of starts must not hold up a signal
@@ -169,6 +169,8 @@ class Supervisor:
 
     def _await_end(self, last: Outcome | None, launched: float) -> None:
         """`last` is the attempt that this one recovers from."""
+        import shutil  # noqa: F401  # for the clean-up: now it delays neither the ranks nor the exit
+
         node, wiring = self._node, self._wiring
         watchdog = Watchdog(node, self._audience.hung) if node.spec.watches_for_hangs else None
 
@@ -192,7 +194,7 @@ class Supervisor:
         began = time.monotonic()
         while not self._reason_to_stop():
             ranks = [rank.state() for rank in self._ranks]
-            left = began + doubt(ranks, self._rounds.has_peers) - time.monotonic()
+            left = began + time_to_await_cause(ranks, self._rounds.has_peers) - time.monotonic()
             if left <= 0:
                 return
             self._node.tree.await_change(left, unless=self._reason_to_stop)

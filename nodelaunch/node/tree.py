@@ -23,18 +23,18 @@ class Tree:
         become_subreaper()
         self._loop = loop
         self._on_exit: dict[int, OnExit] = {}
-        self.spared: set[int] = set()  # children that are not part of the job
+        self.helpers: set[int] = set()  # children that are not part of the job
         self.reaped = 0  # grows whenever the tree may have changed
 
-    def adopt(self, pid: int, on_exit: OnExit, spare: bool = False) -> Process:
+    def adopt(self, pid: int, on_exit: OnExit, is_helper: bool = False) -> Process:
         """Call `on_exit` when this child ends."""
         process = read_process(pid)
         assert process, "a child stays in /proc until we reap it"
         self._on_exit[pid] = on_exit
-        if spare:
-            self.spared.add(pid)
+        if is_helper:
+            self.helpers.add(pid)
         else:
-            self.spared.discard(pid)
+            self.helpers.discard(pid)
         return process
 
     def reap(self) -> None:
@@ -47,17 +47,17 @@ class Tree:
             if not pid:
                 return
             self.reaped += 1
-            self.spared.discard(pid)
+            self.helpers.discard(pid)
             if on_exit := self._on_exit.pop(pid, None):
                 on_exit(os.waitstatus_to_exitcode(status), usage)
 
-    def members(self, spare: Iterable[int] = ()) -> list[Process]:
-        return descendants(os.getpid(), self.spared.union(spare))
+    def members(self, without: Iterable[int] = ()) -> list[Process]:
+        return descendants(os.getpid(), self.helpers.union(without))
 
     def is_empty(self) -> bool:
         # Free of races: every descendant has an ancestor among our children, and a child that
         # has just died stays listed until we reap it, by when its orphans are listed.
-        return self.spared.issuperset(child_pids(os.getpid()))
+        return self.helpers.issuperset(child_pids(os.getpid()))
 
     def signal_all(self, signum: int) -> None:
         for process in self.members():

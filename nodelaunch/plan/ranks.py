@@ -76,7 +76,7 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
 
     base = attempt.log_folder or attempt.state_folder
     logs = attempt.log_folder and f"{attempt.log_folder}/attempt_{attempt.number}"
-    warnings += [*world.warnings, *_doubts(spec, world)]
+    warnings += [*world.warnings, *_warnings(spec, world)]
     is_mig = any(id.startswith("MIG-") for id in devices)
     if is_mig and world.local_size > 1 and not (spec.virtual_local_rank or _has_own_gpus(world)):
         warnings.append("CUDA may show a process only one MIG instance; add --virtual_local_rank")
@@ -122,7 +122,7 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
     return Plan(world, attempt, tuple(ranks), tuple(warnings))
 
 
-def _doubts(spec: Spec, world: World) -> Iterator[str]:
+def _warnings(spec: Spec, world: World) -> Iterator[str]:
     for flag, size in (("ranks_filter", world.size), ("local_ranks_filter", world.local_size)):
         if min(spec.parsed.get(flag) or [0]) >= size:
             yield f"{spec.spelled(flag)} hides every rank, as there are only {size}"

@@ -230,8 +230,8 @@ def one_rank_a_task(spec: Spec, machine: Machine, task: Task) -> World:
             "drop the flag, or start one task a node"
         )
     gpus = len(visible_devices(machine))
-    each, spare = divmod(gpus, 1 if task.own_gpus else task.local_size)
-    each = spec.gpus_per_rank or (each if each and not spare else 1)
+    each, rest = divmod(gpus, 1 if task.own_gpus else task.local_size)
+    each = spec.gpus_per_rank or (each if each and not rest else 1)
     share = "one rank a task" if not gpus else f"one task for {counted(each, 'GPU')}"
     world = World(
         host=machine.host,

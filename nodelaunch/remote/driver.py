@@ -32,9 +32,9 @@ class Driver:
         # With restarts or a rendezvous, the agents decide among themselves what a failure means.
         self._decides = not spec.wants_rendezvous
         self._cause: Cause | None = None  # the best explanation of this attempt's end
-        self._attempt = 0
+        self._attempt, self._reported = 0, -1
         self._result: Message | None = None  # what the agents have agreed on
-        self._doom: Cause | None = None  # why they cannot go on, though they would wait
+        self._fatal: Cause | None = None  # why they cannot go on, though they would wait
         self._named: set[Peer] = set()
         self._said: deque[str] = deque(maxlen=256)
         self._hang: tuple[int, Cause] | None = None  # with its attempt
@@ -80,9 +80,9 @@ class Driver:
     def _final_cause(self) -> Cause | None:
         if self._decides:
             return self._cause
-        if self._result and not self._orders.stop and not self._doom:
+        if self._result and not self._orders.stop and not self._fatal:
             return Cause.from_json(self._result["cause"])
-        return self._orders.stop or self._doom or self._cause
+        return self._orders.stop or self._fatal or self._cause
 
     def _gather_stacks(self) -> str:
         peers = [peer for peer in self._fleet.peers if peer not in self._named]
@@ -112,10 +112,12 @@ class Driver:
         if kind == "ping" and message["progressed"] is not None:
             self._progressed = max(self._progressed or 0, message["progressed"])
         elif kind == "say":
+            is_current = peer.said.get("starting", {}).get("attempt") == self._attempt
+            if is_current and message["text"].startswith("warning: restart "):
+                self._report_attempt()
             self._say(peer, message["level"], message["text"])
         elif kind == "starting" and message["attempt"] > self._attempt:
-            if self._cause:
-                self._console.error(describe_cause(self._cause))
+            self._report_attempt()
             self._attempt, self._cause = message["attempt"], None
         elif kind == "hung" and cause:
             self._hang = self._hang or (message["attempt"], cause)
@@ -123,6 +125,12 @@ class Driver:
             self._consider(cause, peer)
         elif kind == "result":
             self._on_result(peer, message, cause)
+
+    def _report_attempt(self) -> None:
+        """Once, before the first word about the next."""
+        if self._cause and self._reported < self._attempt:
+            self._reported = self._attempt
+            self._console.error(describe_cause(self._cause))
 
     def _on_result(self, peer: Peer, message: Message, cause: Cause | None) -> None:
         if self._decides:
@@ -136,7 +144,7 @@ class Driver:
             over = cause or Cause.now("launch", 0, "the job has ended")
             for late in (other for other in self._fleet.peers if "starting" not in other.said):
                 self._stop_agents(over, late)
-        elif cause and not (self._orders.stop or self._result or self._doom):
+        elif cause and not (self._orders.stop or self._result or self._fatal):
             left = cause._replace(summary=f"the agent on {peer.name} has ended: {cause.summary}")
             self._console.warning(left.summary)
             self._go_on_without(peer, left)
@@ -146,8 +154,8 @@ class Driver:
         spec, peers = self._spec, self._fleet.peers
         left = sum(not (other.closed or "result" in other.said) for other in peers)
         had_store = peer is peers[0] and spec.rdzv_backend in BUILT_IN and not spec.rdzv_endpoint
-        if (had_store or left < fewest_nodes(spec, len(peers))) and not self._doom:
-            self._doom, self._relay.stopping = cause, True
+        if (had_store or left < fewest_nodes(spec, len(peers))) and not self._fatal:
+            self._fatal, self._relay.stopping = cause, True
             self._stop_agents(cause)
 
     def _stop_agents(self, cause: Cause, only: Peer | None = None) -> None:

@@ -179,7 +179,7 @@ class Fleet:
             for peer in peers:
                 self.give_up(peer, f"{os.path.basename(argv[0])} {describe_exit(code)}")
 
-        self._processes[pid] = self._tree.adopt(pid, on_exit, spare=True)
+        self._processes[pid] = self._tree.adopt(pid, on_exit, is_helper=True)
 
     def _receive(self, peer: Peer, frame: Frame) -> None:
         if peer.closed:

@@ -86,6 +86,10 @@ class Link(Audience):
         self._silence += interval  # counted in beats, so that our own pause is not held against it
         if self._silence > self._lost_timeout:
             self._lose_driver()
+        # The news of other hosts' progress comes through the driver, and a stalled reader holds
+        # their ranks up. Neither is a hang.
+        if self._outlet.full or self._silence > 1.5 * interval:
+            node.excuse_silence_elsewhere(3 * interval)  # also for the beats until we noticed
         if (progressed := self._progress.take()) is not None or not self._outlet.backlog:
             self._send("ping", progressed=progressed)
 

@@ -29,7 +29,7 @@ def lost_peer(rank: RankEnd) -> bool:
     return rank.code != -signal.SIGKILL and _words(rank).lost_peer
 
 
-def doubt(ranks: Sequence[RankEnd], has_peers: bool) -> float:
+def time_to_await_cause(ranks: Sequence[RankEnd], has_peers: bool) -> float:
     """How many seconds from the first failure it is worth waiting for a better explanation."""
     first = _first_failure(ranks)
     assert first.code

@@ -41,7 +41,10 @@ warn() {
     ((${#nl_steps[@]} == 0)) || scancel --signal=28 "$nl_job"
     ((nl_requeues)) && [[ ! $nl_warned ]] || return 0
     nl_warned=1 # ranks that carry on are stopped while there is still time to requeue
-    (sleep "$nl_patience" && scancel --signal=TERM "$nl_job") &
+    ( # a wait of its own, as a sleep would outlive the kill below
+        read -rt "$nl_patience" <> <(:)
+        scancel --signal=TERM "$nl_job"
+    ) &
     nl_timer=$!
 }
 requeue_if_warned() { # STATUS

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 
 import pytest
 
@@ -14,9 +15,9 @@ from warm import await_standbys, events
 pytestmark = pytest.mark.usefixtures("both_modes")
 
 
-def test_restart_has_a_new_count_port_and_logs_and_none_of_the_old_tree(box):
+def test_restart_has_a_new_count_and_logs_and_none_of_the_old_tree(box):
     source = """
-        print(ATTEMPT, os.environ["TORCHELASTIC_MAX_RESTARTS"], os.environ["MASTER_PORT"])
+        print(ATTEMPT, os.environ["TORCHELASTIC_MAX_RESTARTS"])
         if ATTEMPT:
             assert not os.path.exists("/proc/" + open(f"{MARKS}/daemon{ATTEMPT - 1}-0").read())
         if ATTEMPT < 2:
@@ -28,7 +29,6 @@ def test_restart_has_a_new_count_port_and_logs_and_none_of_the_old_tree(box):
     assert job.wait() == 0 and not box.leftovers()
     logs = [path.read_text().split() for path in sorted(box.path.glob("logs/*/*/0/stdout.log"))]
     assert [log[:2] for log in logs] == [["0", "3"], ["1", "3"], ["2", "3"]]
-    assert logs[0][2] != logs[1][2] or logs[1][2] != logs[2][2]
     assert len(list(box.path.glob("ds/*_rank0.log"))) == 3
     for words in ("failure 0", "restart 2 of 3", "3 attempts, with", "attempt 2 ran"):
         assert words in job.err
@@ -38,6 +38,16 @@ def test_restart_has_a_new_count_port_and_logs_and_none_of_the_old_tree(box):
         1,
         0,
     ]
+
+
+def test_restart_avoids_a_port_that_has_been_taken_meanwhile(box):
+    source = (
+        "mark(f'port{ATTEMPT}', os.environ['MASTER_PORT']); await_mark('go'); exit(not ATTEMPT)"
+    )
+    job = box.launch(1, source, "--max_restarts=1")
+    with socket.create_server(("", box.pid("port0"))):
+        box.mark("go")
+        assert job.wait() == 0 and box.read("port1") != box.read("port0")
 
 
 def test_budget_runs_out_with_the_cause_in_the_last_lines(box):

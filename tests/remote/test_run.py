@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -168,6 +169,43 @@ def test_restart_and_loss_of_a_host_in_elastic_mode(box, run_destructively):
     run_destructively.cluster.control("crash", "node3")
     assert job.wait() == 0
     assert job.err.count("nodelaunch: first failure") == 1 and "node3 is lost" in job.err
+    assert job.err.index("nodelaunch: first failure") < job.err.index("restart 1 of 1")
+
+
+def test_pause_of_the_driver_is_no_hang_of_silent_ranks(box, run):
+    source = """
+        await_all()
+        print("up")
+        while not os.path.exists(MARKS + "/end"):
+            if RANK == 0: print("step"); mark("count", time.monotonic())
+            time.sleep(0.1)
+    """
+    job = run("--hang_timeout=3", "--first_progress_timeout=200", box.script(source))
+    job.await_text("step")
+    driver, paused = job.supervisor, time.monotonic()
+    driver.suspend()
+    until(lambda: float(box.read("count")) > paused + 7, "over twice the timeout")
+    driver.resume()
+    job.await_text("step", job.out.count("step") + 90)
+    box.mark("end")
+    assert job.wait() == 0
+
+
+def test_stalled_reader_is_no_hang_of_silent_ranks(box, run):
+    source = """
+        await_all()
+        print("up")
+        while not os.path.exists(MARKS + "/end"):
+            print("x" * 99_999) if RANK == 0 else mark("clock", time.monotonic())
+            time.sleep(0.05)
+    """
+    flags = ["--hang_timeout=3", "--first_progress_timeout=200"]
+    job = run(*flags, box.script(source), stdout=subprocess.PIPE)
+    began = float(box.read("clock"))
+    until(lambda: float(box.read("clock")) > began + 12 or "hang" in job.err, "a long stall")
+    box.mark("end")
+    job.process.stdout.read()
+    assert job.wait() == 0
 
 
 def test_hang_report_and_stacks_group_ranks_across_hosts(box, run):

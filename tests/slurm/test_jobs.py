@@ -316,6 +316,7 @@ def test_warning_to_the_last_task_of_an_array_leaves_its_siblings_alone(box, cli
     box.mark("go")
     assert cli("wait", "étude 👩‍🔬").status == 0
     assert not box.marked("warned0-0") and not box.marked("0-1")
+    await_nothing_left(box)  # nor the timer that the warning started
 
 
 @pytest.mark.parametrize("requeues", [0, 1])
