@@ -5,16 +5,16 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.values import integer
 from nodelaunch.host.machine import read_machine
-from nodelaunch.node.ports import PortClaim
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, make_plan
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.starters import Task, read_variable
 from nodelaunch.plan.task import find_task
-from nodelaunch.plan.values import integer
 from nodelaunch.plan.world import one_rank_a_task, ranks_for
+from nodelaunch.system.ports import PortClaim
 from nodelaunch.wording import endpoint
 
 

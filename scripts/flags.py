@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from nodelaunch.cli.completion import FLAGS
 from nodelaunch.cli.help import by_group, explain, spell
-from nodelaunch.plan.options import Options
-from nodelaunch.plan.spec import Spec
+from nodelaunch.config.options import Options
+from nodelaunch.config.spec import Spec
 
 INTRODUCTION = """\
 # Flags

@@ -67,7 +67,7 @@ def alive(process):
 
 
 def free_port():
-    from nodelaunch.node.ports import PortClaim
+    from nodelaunch.system.ports import PortClaim
 
     claim = PortClaim()
     port = claim.free()

@@ -1,9 +1,9 @@
 """Machines that we lack: generated values, and generated /sys trees."""
 
+from nodelaunch.config.ranges import format_ranges
+from nodelaunch.config.spec import Spec
 from nodelaunch.plan.machine import Gpu, Machine, Numactl
-from nodelaunch.plan.ranges import format_ranges
 from nodelaunch.plan.ranks import Attempt, make_plan
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import find_world
 
 

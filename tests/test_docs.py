@@ -11,8 +11,8 @@ import pytest
 import nodelaunch
 from nodelaunch.cli.completion import FLAGS
 from nodelaunch.cli.main import COMMANDS
-from nodelaunch.plan.hostfile import parse_hostfile
-from nodelaunch.plan.spec import Spec
+from nodelaunch.config.hostfile import parse_hostfile
+from nodelaunch.config.spec import Spec
 
 from harness import LAUNCHER, ROOT, world_info
 from machines import write_sysroot

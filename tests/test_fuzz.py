@@ -11,17 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.filters import parse_filter
+from nodelaunch.config.hostfile import parse_host_list, parse_hostfile
+from nodelaunch.config.jobfile import parse_job_file
+from nodelaunch.config.nodelist import expand_counts, expand_nodes
+from nodelaunch.config.ranges import format_ranges, parse_ranges
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.envfile import apply_settings, parse_env_file
-from nodelaunch.plan.filters import parse_filter
-from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
-from nodelaunch.plan.jobfile import parse_job_file
-from nodelaunch.plan.nodelist import expand_counts, expand_nodes
-from nodelaunch.plan.ranges import format_ranges, parse_ranges
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.plan.worldinfo import decode_world_info
-from nodelaunch.remote.frames import Decoder, frame_message, frame_output
+from nodelaunch.protocol.commands import Notice
+from nodelaunch.transport.frames import FrameReader, Output, frame
 
 PIECES = [*"[],-:@=#'\"$~{}() \n\t\0²٣", "a", "n1", "0", "7", "9" * 12, "9" * 5000, "slots=", "(x"]
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)
@@ -111,12 +112,12 @@ def test_core_lists_round_trip(numbers):
 
 @given(st.binary(max_size=30), st.binary(min_size=1), TEXT, st.integers(1, 200))
 def test_frames_survive_any_noise(noise, output, text, times):
-    message = {"is": "say", "text": (text + "@nl@") * times}
+    message = Notice("info", (text + "@nl@") * times)
     wire = b"@nl@9 " + noise + b"\n" + noise
-    wire += frame_output("0", 2, output * times) + frame_message("0", message)
-    decoder, frames = Decoder(), []
+    wire += frame("0", Output(2, output * times)) + frame("0", message)
+    decoder, frames = FrameReader(), []
     for line in wire.split(b"\n"):
         with contextlib.suppress(ValueError):
             frames.append(decoder.feed(line))
-    ours = [frame for frame in frames if frame and frame.token == "0"]
-    assert ours == [("0", None, 2, output * times), ("0", message, 0, b"")]
+    ours = [found[1] for found in frames if found and found[0] == "0"]
+    assert ours == [Output(2, output * times), message]

@@ -1,17 +1,16 @@
-"""Imports point down only, and plans do no I/O."""
+"""Imports point down only, and plans and decisions involve no I/O."""
 
 import ast
 import graphlib
+
+import pytest
 
 from harness import ROOT
 
 LAYERS = [
     {"errors", "wording", "beats", "worker"},
-    {"plan"},
-    {"host"},
-    {"report"},
-    {"node"},
-    {"elastic"},
+    *({name} for name in ("config", "plan", "host", "protocol", "report", "control", "system")),
+    *({name} for name in ("output", "runtime", "monitors", "transport", "agent")),
     {"remote", "slurm"},
     {"jobs"},
     {"cli", "inference"},
@@ -47,13 +46,16 @@ def test_no_import_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_plans_import_nothing_that_can_do_io():
+@pytest.mark.parametrize("package", ["config", "plan", "protocol", "control"])
+def test_pure_packages_import_nothing_that_can_do_io(package):
     pure = {"__future__", "base64", "binascii", "collections", "collections.abc", "fnmatch"}
     pure |= {"graphlib", "itertools", "json", "math", "re", "shlex", "tomli", "tomllib", "typing"}
-    pure |= {"signal", "sys"}  # for the names of signals, and Python's version
-    paths = list((ROOT / "nodelaunch/plan").glob("*.py"))
+    pure |= {"signal", "sys", "types"}  # for the names of signals, and Python's version
+    pure |= {"time"} if package == "protocol" else set()  # for Cause.now
+    paths = list((ROOT / "nodelaunch" / package).glob("*.py"))
     assert paths
     for path in paths:
+        assert "Cause.now(" not in path.read_text(), path
         assert {name for name in imports(path) if not name.startswith("nodelaunch")} <= pure, path
         names = {n.id for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Name)}
         assert not names & {"open", "print", "input", "__import__"}, path

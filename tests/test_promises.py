@@ -9,7 +9,7 @@ import pytest
 
 import nodelaunch
 from nodelaunch.cli.completion import FLAGS
-from nodelaunch.plan.spec import Spec
+from nodelaunch.config.spec import Spec
 
 from harness import ROOT
 

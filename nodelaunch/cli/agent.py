@@ -6,13 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
+from nodelaunch.agent.job import NodeJob
+from nodelaunch.agent.local import run_agent
 from nodelaunch.cli.commands import COMMANDS
 from nodelaunch.cli.parsing import parse
-from nodelaunch.elastic.choice import rounds_for
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.node.agent import run_agent
-from nodelaunch.node.job import NodeJob
-from nodelaunch.plan.spec import Spec
 from nodelaunch.report.text import describe_idle_flags, describe_world
 from nodelaunch.wording import closest, quoted
 
@@ -50,12 +49,11 @@ def run_here(
     spec: Spec, environ: Mapping[str, str], on_start: Callable[[], object] = lambda: None
 ) -> int:
     job = NodeJob(spec, environ)
-    make_rounds = rounds_for(job)
     if spec.dry_run:
         return _dry_run(job)
     with job.prepared():
         on_start()
-        return run_agent(job, make_rounds)
+        return run_agent(job)
 
 
 def _refuse_if_meant_for_a_command(spec: Spec) -> None:
@@ -73,7 +71,7 @@ def _dry_run(job: NodeJob) -> int:
 
     spec, plan = job.spec, job.plan()
     notes = [f"would start {describe_world(plan)}", *describe_idle_flags(spec, plan)]
-    if plan.world.meets:
+    if plan.world.has_rendezvous:
         notes.append("these ranks are provisional: a rendezvous settles them, and the master")
     for note in [*notes, *(f"warning: {warning}" for warning in (*job.warnings, *plan.warnings))]:
         print(f"nodelaunch: {note}", file=sys.stderr)

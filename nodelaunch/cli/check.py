@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from nodelaunch.cli.run import main as run_main
 from nodelaunch.cli.run import parse_run
+from nodelaunch.config.options import Group
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.values import seconds
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.options import Group
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.values import seconds
 from nodelaunch.remote.inputs import find_hosts
 from nodelaunch.remote.selftest import MARK
 from nodelaunch.wording import quoted, table

@@ -8,14 +8,14 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.options import Group, Options
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.processes import Process, all_processes
-from nodelaunch.node.files import remove_folder
-from nodelaunch.node.kernel import send_signal, tag_of
-from nodelaunch.node.live import LiveJob, find_jobs
-from nodelaunch.node.tree import KILL_WAIT
-from nodelaunch.plan.options import Group, Options
+from nodelaunch.monitors.live import LiveJob, find_jobs
 from nodelaunch.report.text import describe_survivors
+from nodelaunch.system.files import remove_folder
+from nodelaunch.system.kernel import send_signal, tag_of
+from nodelaunch.system.tree import KILL_WAIT
 from nodelaunch.wording import counted, quoted
 
 HELP = """

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from nodelaunch.cli import check, clean, jobs
+from nodelaunch.config.options import Options
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.options import Options
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.submitspec import SubmitSpec
 
 FLAGS: dict[str, type[Options]] = {
     "run": RunSpec,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
-from nodelaunch.plan.options import Option, Options
+from nodelaunch.config.options import Option, Options
 
 
 def spell(option: Option[Any]) -> str:

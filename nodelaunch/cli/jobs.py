@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.options import Group, Options
+from nodelaunch.config.values import seconds
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, named
 from nodelaunch.jobs.states import Job, await_jobs, look, stop_jobs, to_wait_for
-from nodelaunch.plan.options import Group, Options
-from nodelaunch.plan.values import seconds
 from nodelaunch.wording import quoted, table
 
 HELP = """

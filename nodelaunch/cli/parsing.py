@@ -7,10 +7,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from nodelaunch.config.options import Option, Options
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.environment import expand_home
-from nodelaunch.plan.options import Option, Options
-from nodelaunch.plan.spec import Spec
 from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T", bound=Options)
@@ -70,8 +70,8 @@ def _read_flag(parser: _Parser, word: str, kind: type[Options]) -> tuple[str, st
 
 
 def _describe_unknown(typed: str, flag: str, kind: type[Options]) -> str:
-    from nodelaunch.plan.runspec import RunSpec
-    from nodelaunch.plan.submitspec import SubmitSpec
+    from nodelaunch.config.runspec import RunSpec
+    from nodelaunch.config.submitspec import SubmitSpec
 
     others: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
     for command, other in others.items():

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.values import OWN_PID
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.environment import with_interpreter_on_path
 from nodelaunch.host.machine import read_machine
 from nodelaunch.plan.agents import agent_spec, needs_counting, plan_offline
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import apply_settings, gather_settings
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.values import OWN_PID
 from nodelaunch.remote.inplace import place_run
 from nodelaunch.remote.inputs import Launch, is_this_host, read_env_files
 from nodelaunch.wording import quoted

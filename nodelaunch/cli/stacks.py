@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.options import Options
 from nodelaunch.errors import LaunchError
-from nodelaunch.node.live import LiveJob, find_jobs
-from nodelaunch.node.stacks import take_stacks
-from nodelaunch.plan.options import Options
+from nodelaunch.monitors.live import LiveJob, find_jobs
+from nodelaunch.monitors.stacks import take_stacks
 from nodelaunch.remote.stackrequests import ask_driver, has_driver
 from nodelaunch.report.hang import describe_stacks
 from nodelaunch.wording import quoted

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.jobs import as_json, follow
 from nodelaunch.cli.parsing import parse
+from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.jobs.entries import entries_of
 from nodelaunch.jobs.states import look
 from nodelaunch.jobs.submitting import script_if_dry, submit_job
-from nodelaunch.plan.submitspec import SubmitSpec
 
 HELP = """
 usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]

@@ -15,9 +15,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nodelaunch.node.orders import FORWARDED, STOPPING
 from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 from nodelaunch.report.outcome import status_of
+from nodelaunch.system.signals import FORWARDED, STOPPING
 
 
 def run_outside_tracer(argv: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -26,7 +26,7 @@ def run_outside_tracer(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     code = (
         f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; "
-        f"from nodelaunch.node.kernel import die_with; die_with({os.getpid()}); "
+        f"from nodelaunch.system.kernel import die_with; die_with({os.getpid()}); "
         "from nodelaunch.cli.main import main; main()"
     )
     command = [sys.executable, "-c", code, *argv]

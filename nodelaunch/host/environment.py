@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import TypeVar
 
+from nodelaunch.config.options import Options
 from nodelaunch.host.sysfs import read_text
-from nodelaunch.plan.options import Options
 
 T = TypeVar("T", bound=Options)
 _PATHS = ("DIR", "FILE", "PATH", "IMAGE", "FROM")  # as the flags' help calls their values

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import socket
 
-
-def is_loopback(address: str) -> bool:
-    return address in ("localhost", "::1", "::", "0.0.0.0") or address.startswith("127.")
+from nodelaunch.plan.machine import is_loopback
 
 
 def resolve(host: str) -> list[str]:
@@ -55,12 +54,24 @@ def interfaces() -> dict[str, str]:
     }
 
 
-def gloo_warning(address: str) -> str | None:
+def own_address(endpoint: str, may_be_here: bool) -> str:
+    """The one to advertise. Loopback only if the job's endpoint may be on this very machine."""
+    address = source_for(endpoint) or "127.0.0.1"
+    return (
+        next(iter(interfaces()), address) if is_loopback(address) and not may_be_here else address
+    )
+
+
+def gloo_warning(address: str) -> str:
     """Gloo gives its peers whatever the host's own name resolves to."""
     name = socket.gethostname()
     own = resolve(name)
-    if is_loopback(address) or (own and not is_loopback(own[0])):
-        return None
+    if (
+        "GLOO_SOCKET_IFNAME" in os.environ
+        or is_loopback(address)
+        or not all(map(is_loopback, own[:1]))
+    ):
+        return ""
     return (
         f"the name {name} resolves to {own[0] if own else 'nothing'} here, so gloo would give its "
         f"peers a loopback address; set GLOO_SOCKET_IFNAME={interfaces().get(address, 'INTERFACE')}"

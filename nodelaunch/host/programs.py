@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import interpreter
-from nodelaunch.plan.spec import Spec
 from nodelaunch.wording import quoted
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from nodelaunch.plan.ranges import parse_ranges
+from nodelaunch.config.ranges import parse_ranges
 
 
 def read_text(path: str) -> str:

@@ -6,11 +6,11 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import get_args
 
+from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries, entries_of, matching, named
 from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs, to_wait_for
 from nodelaunch.jobs.submitting import submit_job
-from nodelaunch.plan.submitspec import SubmitSpec
 from nodelaunch.wording import quoted
 
 Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import read_process
 from nodelaunch.host.sysfs import read_text
-from nodelaunch.jobs.records import Record, make_folders, name_job_folder
-from nodelaunch.node.files import remove_folder, write_json
-from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.orders import STOPPING
+from nodelaunch.jobs.records import Record, hold_folder, make_folders, name_job_folder
 from nodelaunch.plan.variables import RESULT_FOLDER
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.report.outcome import status_of
+from nodelaunch.system.files import remove_folder, write_json
+from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.signals import STOPPING
 
 
 def detach(run: Callable[[Launch], int], launch: Launch) -> int:
@@ -54,6 +54,7 @@ def _in_background(
     run: Callable[[Launch], int], launch: Launch, name: str, folder: str, tell: int
 ) -> int:
     os.setsid()
+    hold_folder(folder)
     log = os.open(f"{folder}/output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     for target, fd in enumerate((os.open(os.devnull, os.O_RDONLY), log, log)):
         os.dup2(fd, target)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import json
 import os
+import re
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.sysfs import list_folder, read_text
-from nodelaunch.node.files import make_private, write_json
+from nodelaunch.system.files import make_private, write_json
 from nodelaunch.wording import quoted
 
 VERSION = 1
@@ -55,6 +58,24 @@ def name_job_folder(parent: str | None, name: str) -> str:
     plain = "".join(c if c.isascii() and (c.isalnum() or c in "._") else "-" for c in name)[:40]
     unique = f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     return os.path.abspath(os.path.join(parent or "nodelaunch-jobs", unique))
+
+
+def hold_folder(folder: str) -> None:
+    """For as long as this process or a fork of it lives. Other hosts can see that."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(f"{folder}/lock.new", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+        os.rename(f"{folder}/lock.new", f"{folder}/lock")
+
+
+def is_abandoned(folder: str) -> bool:
+    """False where we cannot tell, as on a file system whose locks stay on their host."""
+    with contextlib.suppress(OSError), open(f"{folder}/lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        device = os.fstat(lock.fileno()).st_dev
+        mount = rf"(?m)^\d+ \d+ {os.major(device)}:{os.minor(device)} .*"
+        local = "(localflock|nolock|local_lock=(all|flock)|- fuse)"
+        return not re.search(mount + local, read_text("/proc/self/mountinfo"))
+    return False
 
 
 def make_folders(folder: str, environ: Mapping[str, str]) -> None:

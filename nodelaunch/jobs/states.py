@@ -10,18 +10,19 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from nodelaunch.agent.results import first_cause
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.host.sysfs import read_text
 from nodelaunch.jobs.entries import Entry, named
-from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.results import first_cause
-from nodelaunch.report.outcome import Cause
+from nodelaunch.jobs.records import is_abandoned
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.runrecord import cause_fields
 from nodelaunch.report.text import describe_cause
 from nodelaunch.slurm import states as slurm
 from nodelaunch.slurm.commands import Queue, sacct, scancel, squeue
 from nodelaunch.slurm.script import mark_of
+from nodelaunch.system.kernel import send_signal
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "gone", "unknown"]
 ENDED: tuple[State, ...] = ("completed", "failed", "cancelled", "gone")
@@ -128,8 +129,9 @@ def _detached(entry: Entry) -> Job:
     record = entry.record
     if not _has_status(entry):
         if record.host != os.uname().nodename:
-            return _job(entry, "unknown", f"its driver is on {record.host}; ask there")
-        if is_alive(Process(record.pid, record.started)):
+            if not is_abandoned(record.folder):
+                return _job(entry, "unknown", f"its driver is on {record.host}; ask there")
+        elif is_alive(Process(record.pid, record.started)):
             return _job(entry, "running", f"pid {record.pid}")
     return _ended(entry)
 
@@ -154,6 +156,8 @@ def _ended(entry: Entry, in_slurm: str = "") -> Job:
     """Its files tell how, together with Slurm's last state for it if that is known."""
     written = read_text(f"{entry.results}/status")
     status = int(written) if written.isdigit() else None
+    if os.path.exists(f"{entry.results}/released"):  # its agents did, as its script was lost
+        in_slurm = ""
     # Slurm says OUT_OF_MEMORY after any OOM kill, even when the job recovered.
     has_succeeded = status == 0 and in_slurm in ("", "OUT_OF_MEMORY")
     if has_succeeded or (in_slurm == "COMPLETED" and not status):

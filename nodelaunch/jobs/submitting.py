@@ -8,20 +8,20 @@ import time
 from collections.abc import Mapping
 
 import nodelaunch
+from nodelaunch.config.jobfile import parse_job_file
+from nodelaunch.config.roles import Role, place
+from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.config.values import is_one_line
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.allocation import slurm_version
 from nodelaunch.host.environment import expand_home
 from nodelaunch.host.programs import check_script, which
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.jobs.records import Record, make_folders, name_job_folder
-from nodelaunch.node.files import remove_folder
-from nodelaunch.plan.jobfile import parse_job_file
-from nodelaunch.plan.roles import Role, place
-from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.plan.values import is_one_line
 from nodelaunch.slurm.commands import Refused, sbatch
 from nodelaunch.slurm.script import job_name, render
 from nodelaunch.slurm.steps import Site
+from nodelaunch.system.files import remove_folder
 from nodelaunch.wording import quoted
 
 

@@ -6,14 +6,15 @@ import base64
 import json
 from collections.abc import Mapping, Sequence
 
+from nodelaunch.config.filters import devices_of
+from nodelaunch.config.hostfile import Host
+from nodelaunch.config.limits import MAX_LOCAL_RANKS
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.filters import devices_of
-from nodelaunch.plan.hostfile import Host
-from nodelaunch.plan.limits import MAX_LOCAL_RANKS
 from nodelaunch.plan.machine import Gpu, Machine
 from nodelaunch.plan.ranks import Attempt, RankPlan, make_plan
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.rendezvous import is_open_to_others
 from nodelaunch.plan.starters import DEFAULT_PORT
 from nodelaunch.plan.world import find_world
 
@@ -30,7 +31,7 @@ def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Seque
     agent = spec.narrow(Spec).replace(standalone=None)
     if spec.nnodes and not spec.recovers:
         agent = agent.replace(nnodes=None)  # it has only picked the hosts
-    if len(hosts) > 1 and spec.recovers and not spec.no_ssh:
+    if is_open_to_others(spec, len(hosts)) and not spec.no_ssh:
         # A short outage must not end a long run.
         conf = {"read_timeout": f"{spec.lost_timeout:g}", **(spec.rdzv_conf or {})}
         agent = agent.replace(rdzv_conf=",".join(f"{key}={value}" for key, value in conf.items()))

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nodelaunch.config.ranges import format_ranges
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.cores import Near, Share, divide_cores, share_by_mode
 from nodelaunch.plan.machine import Cpu, Topology
-from nodelaunch.plan.ranges import format_ranges
-from nodelaunch.plan.spec import Spec
 
 
 class Binding(NamedTuple):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from nodelaunch.config.ranges import format_ranges
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Cpu
-from nodelaunch.plan.ranges import format_ranges
 from nodelaunch.wording import counted
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.variables import OF_A_RANK
 
 PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW")

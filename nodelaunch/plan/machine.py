@@ -59,3 +59,7 @@ class Machine(NamedTuple):
     allocation: Allocation = Allocation()
     cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
     torch_version: tuple[int, ...] = ()  # of the ranks' interpreter; empty if none was found
+
+
+def is_loopback(address: str) -> bool:
+    return address in ("localhost", "::1", "::", "0.0.0.0") or address.startswith("127.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.values import EVERY_RANK, LAST
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.values import EVERY_RANK, LAST
 from nodelaunch.plan.world import World
 
 TIME = "${time}"  # stays in a prefix, to be filled in for each block of lines

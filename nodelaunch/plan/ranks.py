@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from nodelaunch.config.ranges import format_ranges, name_ranks
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.binding import Binding, bind_ranks
 from nodelaunch.plan.cores import Near
@@ -17,8 +19,6 @@ from nodelaunch.plan.devices import (
 )
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.output import Route, route_output
-from nodelaunch.plan.ranges import format_ranges, name_ranks
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.variables import shared_variables
 from nodelaunch.plan.world import World, ranks_for
 from nodelaunch.wording import counted
@@ -129,7 +129,7 @@ def _warnings(spec: Spec, world: World) -> Iterator[str]:
     if (spec.stdin_rank or 0) >= world.size:
         yield f"{spec.spelled('stdin_rank')} names no rank, as there are only {world.size}"
     by_default = world.master_addr == spec.master_addr and "master_addr" not in spec.given
-    if world.nodes > 1 and by_default and not world.meets:
+    if world.nodes > 1 and by_default and not world.has_rendezvous:
         yield "the master address is 127.0.0.1, which other hosts cannot reach; see --master_addr"
 
 

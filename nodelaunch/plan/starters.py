@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
+from nodelaunch.config.nodelist import expand_counts, expand_nodes
+from nodelaunch.config.values import address, integer
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.nodelist import expand_counts, expand_nodes
-from nodelaunch.plan.values import address, integer
 from nodelaunch.wording import quoted
 
 T = TypeVar("T")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NoReturn
 
+from nodelaunch.config.values import integer
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.starters import (
@@ -15,7 +16,6 @@ from nodelaunch.plan.starters import (
     sagemaker_host,
     slurm_step,
 )
-from nodelaunch.plan.values import integer
 
 # What nodelaunch, torchrun and DeepSpeed give a rank, and no scheduler or container hook does.
 _OF_A_LAUNCHER = ("NODELAUNCH_RANK_STATE", "TORCHELASTIC_RUN_ID", "CROSS_RANK")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from nodelaunch.config.limits import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.values import integer
+from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.devices import visible_devices
-from nodelaunch.plan.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.starters import DEFAULT_PORT, Task, read_variable
 from nodelaunch.plan.task import find_task, has_launcher, is_inside_rank
-from nodelaunch.plan.values import integer
-from nodelaunch.plan.worldinfo import decode_world_info
 from nodelaunch.wording import counted
 
 
@@ -28,7 +28,7 @@ class World(NamedTuple):
     gpus_per_rank: int = 1
     device_ids: tuple[str, ...] | None = None  # as --world_info names them
     task: Task | None = None  # set when each of the node's ranks has an agent of its own
-    meets: bool = False  # the rest is then provisional, until a rendezvous settles it
+    has_rendezvous: bool = False  # the rest is then provisional, until a rendezvous settles it
     origin: str = ""  # how the world was worked out, when the flags did not say
     warnings: tuple[str, ...] = ()
 
@@ -55,7 +55,7 @@ def find_world(spec: Spec, machine: Machine) -> World:
             "each rank; use --ntasks-per-node=1"
         )
     if spec.may_gain_nodes or (world.nodes > 1 and spec.wants_rendezvous):
-        world = world._replace(meets=True, master_port=world.master_port or DEFAULT_PORT)
+        world = world._replace(has_rendezvous=True, master_port=world.master_port or DEFAULT_PORT)
     if world.nodes > 1 and spec.master_port == 0:
         raise LaunchError("--master_port 0 works on one node only; give every node the same port")
     return world
@@ -218,7 +218,9 @@ def _from_task(spec: Spec, machine: Machine, task: Task) -> World:
         return one_rank_a_task(spec, machine, task)
     node_rank = spec.node_rank if "node_rank" in spec.given else task.rank
     world = _even_world(spec, machine, task.nodes, node_rank)
-    world = world._replace(origin=f"{task.source}, one task a node", meets=machine.uneven_gpus)
+    world = world._replace(
+        origin=f"{task.source}, one task a node", has_rendezvous=machine.uneven_gpus
+    )
     return _with_master_of(task, spec, world)
 
 

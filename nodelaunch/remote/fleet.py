@@ -6,20 +6,23 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
+from nodelaunch.config.hostfile import Host
+from nodelaunch.config.runspec import HYDRA
 from nodelaunch.host.processes import Process
-from nodelaunch.node.channel import LineReader, Message, encode
-from nodelaunch.node.kernel import send_signal
-from nodelaunch.node.output.outlet import Outlet
-from nodelaunch.node.runtime import Runtime
-from nodelaunch.node.spawn import spawn
-from nodelaunch.plan.hostfile import Host
-from nodelaunch.plan.runspec import HYDRA
-from nodelaunch.remote import transports
-from nodelaunch.remote.frames import Decoder, Frame
+from nodelaunch.output.outlet import PipeOutlet
+from nodelaunch.protocol.codec import encode
+from nodelaunch.remote import launchers
 from nodelaunch.remote.inputs import Launch, is_this_host
 from nodelaunch.report.outcome import describe_exit
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.channel import LineReader
+from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.spawn import spawn
+from nodelaunch.transport.frames import FrameReader
+from nodelaunch.transport.messages import Closed, Ping, Setup, To
+from nodelaunch.transport.stdio import ping_interval
 
 
 class Peer:
@@ -27,10 +30,8 @@ class Peer:
 
     def __init__(self, host: Host, token: str) -> None:
         self.host, self.name, self.token = host, host.name, token
-        self.inlet: Outlet | None = None  # None until its connection is attempted
+        self.inlet: PipeOutlet | None = None  # None until its connection is attempted
         self.called_at = 0.0
-        self.silent_beats = 0
-        self.said: dict[str, Message] = {}  # its latest message of each kind
         self.noise: deque[str] = deque(maxlen=4)  # the last of what was no frame
         self.closed: str | None = None  # how its connection ended
 
@@ -40,46 +41,43 @@ class Fleet:
         spec, hosts = launch.spec, launch.hosts
         by_name = spec.launcher == "slurm"  # srun numbers the hosts in its own order
         self.peers = [Peer(h, h.name if by_name else str(n)) for n, h in enumerate(hosts)]
-        self.on_frame: Callable[[Peer, Frame], object] = lambda peer, frame: None
-        self.on_closed: Callable[[Peer], object] = lambda peer: None
-        self.open = len(self.peers)
-        self.readers: list[LineReader] = []
+        self.by_token = {peer.token: peer for peer in self.peers}
+        self.inbox: deque[tuple[Peer, object]] = deque()  # None is a connection's end
         self._spec, self._environ, self._scratch = spec, launch.environ, scratch
         self._loop, self._tree = runtime.loop, runtime.tree
-        self._by_token = {peer.token: peer for peer in self.peers}
         self._uncalled = deque(self.peers)
         self._calling: set[Peer] = set()
         self._processes: dict[int, Process] = {}
-        self._command = transports.agent_command(spec, spec.workdir or os.getcwd())
+        self._command = launchers.agent_command(spec, spec.workdir or os.getcwd())
         self._greeting = b""
-        self._inlets: list[tuple[int, Outlet]] = []
+        self._inlets: list[tuple[int, PipeOutlet]] = []
 
-    def connect(self, greeting: Message) -> None:
+    def connect(self, greeting: Setup) -> None:
         spec, hosts = self._spec, [peer.host for peer in self.peers]
-        self._greeting = encode(greeting)
+        self._greeting = encode(greeting) + b"\n"
+        self._ping()
         if spec.launcher == "slurm":
             self._start(
-                transports.srun(spec, hosts, self._command, self._environ),
+                launchers.srun(spec, hosts, self._command, self._environ),
                 self.peers,
                 self._environ,
             )
         elif spec.launcher == "pdsh":
-            self._start_pdsh(transports.pdsh(spec, hosts, self._command))
+            self._start_pdsh(launchers.pdsh(spec, hosts, self._command))
         else:
             self._call_more()
 
-    def send(self, message: Message, to: Peer | None = None) -> None:
-        line = encode({**message, "to": to.token} if to else message)
+    def send(self, message: object, to: Peer | None = None) -> None:
+        line = encode(To(to.token, message) if to else message) + b"\n"
         # A set, as srun's one pipe serves every host.
         for inlet in {peer.inlet for peer in ([to] if to else self.peers) if peer.inlet}:
-            if message["is"] != "ping" or not inlet.backlog:
+            if not inlet.full:
                 inlet.write(line)
 
     def give_up(self, peer: Peer, why: str) -> None:
         if not peer.closed:
             peer.closed = why
-            self.open -= 1
-            self.on_closed(peer)
+            self.inbox.append((peer, None))
             self._answered(peer)
 
     def close(self, patience: float) -> None:
@@ -102,17 +100,17 @@ class Fleet:
             self._calling.add(peer)
             command = [*self._command, peer.token]
             if spec.launcher == "openmpi":
-                command = transports.mpirun(
+                command = launchers.mpirun(
                     spec, peer.host, command, f"{self._scratch}/{peer.token}"
                 )
             elif spec.launcher in HYDRA:
-                command = transports.hydra(spec, peer.host, command)
+                command = launchers.hydra(spec, peer.host, command)
             elif not is_this_host(peer.host) or spec.force_multi or spec.ssh_port:
-                command = transports.ssh(spec, peer.host, command)
+                command = launchers.ssh(spec, peer.host, command)
             if is_this_host(peer.host) and command[0] != "ssh":  # as if it had logged in
-                self._start(command, [peer], transports.login_variables(self._environ))
+                self._start(command, [peer], launchers.login_variables(self._environ))
             elif spec.launcher in HYDRA:
-                self._start(command, [peer], transports.hydra_variables(spec, self._environ))
+                self._start(command, [peer], launchers.hydra_variables(spec, self._environ))
             else:
                 self._start(command, [peer], self._environ)
 
@@ -123,16 +121,16 @@ class Fleet:
 
     def _start_pdsh(self, argv: list[str]) -> None:
         with open(os.open(f"{self._scratch}/ssh", os.O_WRONLY | os.O_CREAT, 0o700), "w") as file:
-            file.write(transports.PDSH_SSH)
+            file.write(launchers.PDSH_SSH)
         for peer in self.peers:
             reader = self._open_inlet([peer])
             os.symlink(f"/proc/{os.getpid()}/fd/{reader}", f"{self._scratch}/{peer.token}")
-        variables = transports.pdsh_variables(self._spec, self._environ, self._scratch)
+        variables = launchers.pdsh_variables(self._spec, self._environ, self._scratch)
         self._start(argv, self.peers, {**self._environ, **variables})
 
     def _open_inlet(self, peers: Sequence[Peer]) -> int:
         reader, writer = os.pipe()
-        inlet = Outlet(self._loop, writer)
+        inlet = PipeOutlet(self._loop, writer)
         self._inlets.append((writer, inlet))
         inlet.write(self._greeting)
         for peer in peers:
@@ -147,7 +145,7 @@ class Fleet:
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)
-        decoder = Decoder()
+        frames = FrameReader()
 
         def on_noise(line: bytes) -> None:
             text = line.decode(errors="replace").strip()[:300]
@@ -157,18 +155,17 @@ class Fleet:
 
         def on_line(line: bytes) -> None:
             try:
-                frame = decoder.feed(line)
+                frame = frames.feed(line)
             except ValueError:
                 on_noise(line)
             else:
-                if frame and frame.token in self._by_token:
-                    self._receive(self._by_token[frame.token], frame)
+                if frame and frame[0] in self.by_token:
+                    self._receive(self.by_token[frame[0]], frame[1])
 
         readers = {
             err: LineReader(self._loop, err, on_noise, lambda: None, longest=1 << 16),
             out: LineReader(self._loop, out, on_line, lambda: None, longest=1 << 16),
         }
-        self.readers.append(readers[out])
 
         def on_exit(code: int, _: object) -> None:
             # Not the pipes' end: ssh may have left a ControlPersist master that holds them.
@@ -181,16 +178,14 @@ class Fleet:
 
         self._processes[pid] = self._tree.adopt(pid, on_exit, is_helper=True)
 
-    def _receive(self, peer: Peer, frame: Frame) -> None:
-        if peer.closed:
-            return
-        peer.silent_beats = 0
-        if frame.message and frame.message["is"] == "closed":
-            # A moment later, as its last words come by another pipe.
-            why = f"its connection {describe_exit(frame.message['code'])}"
-            self._loop.after(0 if "result" in peer.said else 0.2, lambda: self.give_up(peer, why))
-            return
-        if frame.message:
-            peer.said[frame.message["is"]] = frame.message
-        self._answered(peer)
-        self.on_frame(peer, frame)
+    def _receive(self, peer: Peer, message: object) -> None:
+        if isinstance(message, Closed):  # a moment later, as its last words come by another pipe
+            why = f"its connection {describe_exit(message.code)}"
+            self._loop.after(0.2, lambda: self.give_up(peer, why))
+        elif not peer.closed:
+            self._answered(peer)
+            self.inbox.append((peer, message))
+
+    def _ping(self) -> None:
+        self._loop.after(ping_interval(self._spec.lost_timeout), self._ping)
+        self.send(Ping())

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from nodelaunch.config.hostfile import Host
+from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.machine import read_machine
-from nodelaunch.plan.hostfile import Host
-from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.starters import Task, position_of
 from nodelaunch.plan.task import find_task
 from nodelaunch.remote.inputs import find_hosts, is_this_host, named_hosts

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from nodelaunch.config.filters import select_hosts
+from nodelaunch.config.hostfile import Host, parse_host_list, parse_hostfile
+from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.allocation import read_allocation
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.envfile import Setting, parse_env_file
-from nodelaunch.plan.filters import select_hosts
-from nodelaunch.plan.hostfile import Host, parse_host_list, parse_hostfile
-from nodelaunch.plan.runspec import RunSpec
 from nodelaunch.plan.starters import slurm_components
 from nodelaunch.wording import quoted
 

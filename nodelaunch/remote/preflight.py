@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from nodelaunch import __version__
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.asking import ask
-from nodelaunch.node.channel import Message
-from nodelaunch.node.runtime import Runtime
 from nodelaunch.plan.agents import agent_spec
-from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.spec import Spec
+from nodelaunch.plan.rendezvous import is_open_to_others
+from nodelaunch.protocol.codec import VERSION
 from nodelaunch.remote.fleet import Fleet, Peer
-from nodelaunch.remote.frames import PROTOCOL
-from nodelaunch.remote.transports import ssh_options
+from nodelaunch.remote.inputs import Launch
+from nodelaunch.remote.launchers import ssh_options
+from nodelaunch.remote.relay import window_for
 from nodelaunch.report.hosts import folded
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.transport import messages as m
 
+T = TypeVar("T")
 _HINTS = {
     "--venv_script ": "check that file on the host",
     "Host key verification failed": "connect once by hand, to accept its key",
@@ -37,57 +41,45 @@ class Stopped(Exception):
 class Preflight:
     def __init__(self, spec: RunSpec, fleet: Fleet, runtime: Runtime) -> None:
         self._spec, self._fleet, self._loop = spec, fleet, runtime.loop
-        self._console, self._orders = runtime.console, runtime.orders
-        self._awaited: set[Peer] = set()
-        self._kind = ""
+        self._console, self._signals = runtime.console, runtime.signals
 
-    def run(self, id: str, settings: Sequence[Setting]) -> None:
-        """Returns once every host has its plan, and is ready to start."""
+    def run(self, id: str, launch: Launch) -> tuple[Spec, list[m.Planned]]:
+        """Returns the agents' flags once every host has its plan, and is ready to start."""
         spec, fleet, peers = self._spec, self._fleet, self._fleet.peers
-        fleet.on_frame = lambda peer, _: self._strike_off(peer)
-        fleet.on_closed = self._awaited.discard
-        greeting: Message = {
-            "is": "setup",
-            "protocol": PROTOCOL,
-            "version": __version__,
-            "env": settings,
-        }
-        greeting |= {"workdir": spec.workdir or os.getcwd(), "lost_timeout": spec.lost_timeout}
-        greeting["terminal"] = self._console.stderr_size
-        fleet.connect({**greeting, "argv": spec.narrow(Spec).argv()})
-        hellos = self._gather("hello", peers)
-        if len({hello["versions"] for hello in hellos}) > 1:
-            versions = {peer.name: peer.said["hello"]["versions"] for peer in peers}
+        job = (spec.narrow(Spec).argv(), launch.settings, spec.workdir or os.getcwd())
+        relay = (self._console.stderr_size, window_for(len(peers)))
+        fleet.connect(m.Setup(VERSION, __version__, *job, spec.lost_timeout, *relay))
+        hellos = dict(zip((peer.name for peer in peers), self._gather(m.Hello, peers), strict=True))
+        if len({hello.versions for hello in hellos.values()}) > 1:
+            versions = {name: hello.versions for name, hello in hellos.items()}
             self._console.warning(f"the hosts differ:\n{folded(versions)}")
 
-        visible = {peer.name: peer.said["hello"]["gpus"] for peer in peers}
+        visible = {name: hello.gpus for name, hello in hellos.items()}
         agent = agent_spec(spec, [peer.host for peer in peers], visible)
         if len(peers) > 1:
-            address, port = self._choose_master()
+            address, port = self._choose_master([hello.hostname for hello in hellos.values()])
             agent = agent.replace(master_addr=address, master_port=port)
-        argv = agent.argv()
-        fleet.send({"is": "plan", "id": id, "argv": argv, "tokens": [peer.token for peer in peers]})
-        self._gather("ready", peers)
+        coordinates = not is_open_to_others(spec, len(peers))
+        allocates = spec.launcher == "slurm" and "SLURM_JOB_ID" not in launch.environ
+        fleet.send(m.PlanAsked(id, agent.argv(), list(fleet.by_token), coordinates, allocates))
+        return agent, self._gather(m.Planned, peers)
 
-    def _choose_master(self) -> tuple[str, int]:
-        spec, (master, *others) = self._spec, self._fleet.peers
-        self._fleet.send({"is": "master", "name": master.name, "port": spec.master_port}, master)
-        (offer,) = self._gather("master", [master])
-        port, addresses = offer["port"], offer["addresses"]
+    def _choose_master(self, hostnames: Sequence[str]) -> tuple[str, int]:
+        spec, master = self._spec, self._fleet.peers[0]
+        self._fleet.send(m.MasterAsked(master.name, spec.master_port), master)
+        port, addresses = offer = self._gather(m.Master, [master])[0]
         if "master_addr" in spec.given:
             is_a_host = any(peer.name == spec.master_addr for peer in self._fleet.peers)
             return self._behind_alias(spec.master_addr) if is_a_host else spec.master_addr, port
-        hostname = master.said["hello"]["hostname"]
-        if all(peer.said["hello"]["hostname"] == hostname for peer in others) and not addresses:
+        if len(set(hostnames)) == 1 and not addresses:
             return "127.0.0.1", port
         if len(addresses) == 1:
             return addresses[0], port
-        question = {"is": "reach", "addresses": addresses, "port": port, "hostname": hostname}
         for first_will_do in (True, False) if addresses else ():  # mostly, the first one does
-            self._fleet.send({**question, "first_will_do": first_will_do})
-            answers = self._gather("reach", self._fleet.peers)
+            self._fleet.send(m.ReachAsked(offer, hostnames[0], first_will_do))
+            answers = self._gather(m.Reached, self._fleet.peers)
             for address in addresses:
-                if all(address in answer["addresses"] for answer in answers):
+                if all(address in answer.addresses for answer in answers):
                     return address, port
         raise LaunchError(
             f"no address of {master.name} ({', '.join(addresses) or 'it has none'}) answers every "
@@ -105,48 +97,49 @@ class Preflight:
         found = [ln.split()[1] for ln in config.splitlines() if ln.startswith("hostname ")]
         return found[0] if found and found[0] != name.lower() else name
 
-    def _strike_off(self, peer: Peer) -> None:
-        if self._kind in peer.said or "problem" in peer.said:
-            self._awaited.discard(peer)
-
-    def _gather(self, kind: str, peers: Sequence[Peer]) -> list[Message]:
+    def _gather(self, kind: type[T], peers: Sequence[Peer]) -> list[T]:
         """Each host's answer, or else one error with every host's problem."""
-        self._kind, began = kind, time.monotonic()
-        self._awaited.update(peer for peer in peers if not peer.closed)
-        told = 0.0
-        while not self._loop.run_until(lambda: not self._awaited or self._orders.stop, 1):
-            self._give_up_on_the_silent(began)
-            if kind == "hello" and time.monotonic() - began > 2 * told:
-                told = time.monotonic() - began
-                slow = ", ".join(sorted(peer.name for peer in self._awaited)[:4])
-                done = len(peers) - len(self._awaited)
+        inbox, began, told = self._fleet.inbox, time.monotonic(), 0.5
+        awaited = {peer for peer in peers if not peer.closed}
+        answers: dict[Peer, T] = {}
+        problems: dict[Peer, m.Problem] = {}
+        while awaited and not self._signals.stop:
+            if self._loop.run_until(lambda: inbox or self._signals.stop, 1) and inbox:
+                peer, message = inbox.popleft()
+                if isinstance(message, kind):
+                    answers[peer] = message
+                elif isinstance(message, m.Problem):
+                    problems[peer] = message
+                awaited.discard(peer)
+            elif not (kind is m.Hello and self._spec.launcher == "slurm"):  # it may be in the queue
+                self._give_up_on_the_silent(awaited, began)
+            if kind is m.Hello and awaited and time.monotonic() - began > 2 * told:
+                told, done = time.monotonic() - began, len(peers) - len(awaited)
+                slow = ", ".join(sorted(peer.name for peer in awaited)[:4])
                 self._console.info(f"reached {done} of {len(peers)} hosts; waiting for {slow}")
-        if self._orders.stop:
+        if self._signals.stop:
             raise Stopped
-        if failed := [peer for peer in peers if kind not in peer.said]:
-            statuses = {
-                peer.said.get("problem", {}).get("status", LAUNCH_FAILED) for peer in failed
-            }
-            problems = folded({peer.name: _problem(peer) for peer in failed})
-            raise LaunchError(
-                f"nothing was started, because of {len(failed)} of the "
-                f"{len(self._fleet.peers)} hosts:\n{problems}",
-                statuses.pop() if len(statuses) == 1 else LAUNCH_FAILED,
-            )
-        return [peer.said.pop(kind) if kind == "reach" else peer.said[kind] for peer in peers]
+        if failed := {p.name: problems.get(p) or _problem(p) for p in peers if p not in answers}:
+            raise self._refusal(failed)
+        return [answers[peer] for peer in peers]
 
-    def _give_up_on_the_silent(self, began: float) -> None:
-        spec = self._spec
-        if spec.launcher == "slurm" and self._kind == "hello":
-            return  # the job may be in the queue
-        for peer in list(self._awaited):
-            if peer.inlet and time.monotonic() - max(peer.called_at, began) > spec.connect_timeout:
-                self._fleet.give_up(peer, f"no answer in {spec.connect_timeout:g} s")
+    def _refusal(self, failed: Mapping[str, m.Problem]) -> LaunchError:
+        statuses = {problem.status for problem in failed.values()}
+        share = f"{len(failed)} of the {len(self._fleet.peers)} hosts"
+        return LaunchError(
+            f"nothing was started, because of {share}:\n"
+            + folded({name: problem.text for name, problem in failed.items()}),
+            statuses.pop() if len(statuses) == 1 else LAUNCH_FAILED,
+        )
+
+    def _give_up_on_the_silent(self, awaited: set[Peer], began: float) -> None:
+        limit = self._spec.connect_timeout
+        for peer in awaited:
+            if peer.inlet and time.monotonic() - max(peer.called_at, began) > limit:
+                self._fleet.give_up(peer, f"no answer in {limit:g} s")
 
 
-def _problem(peer: Peer) -> str:
-    if "problem" in peer.said:
-        return str(peer.said["problem"]["text"])
+def _problem(peer: Peer) -> m.Problem:
     said = " / ".join(list(peer.noise)[-2:])
     hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in said), "")
-    return f"{peer.closed}: {said}{hint}" if said else str(peer.closed)
+    return m.Problem(f"{peer.closed}: {said}{hint}" if said else str(peer.closed), LAUNCH_FAILED)

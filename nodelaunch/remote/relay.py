@@ -4,56 +4,43 @@ from __future__ import annotations
 
 import os
 
-from nodelaunch.node.output.console import Console
-from nodelaunch.node.output.outlet import BACKLOG
-from nodelaunch.node.output.screen import CYAN
-from nodelaunch.plan.runspec import RunSpec
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.output.console import Console
+from nodelaunch.output.screen import CYAN
 from nodelaunch.remote.fleet import Fleet, Peer
+from nodelaunch.transport.frames import Output
+from nodelaunch.transport.messages import Credit
 
-_MOST = 16 * BACKLOG
+
+def window_for(hosts: int) -> int:
+    return min(max((16 << 20) // hosts, 1 << 16), 1 << 20)
 
 
 class Relay:
-    """When the console is full, the agents are asked to hold their output, and we go on reading
-    their messages. Only if what was already under way is too much do we stop reading.
-    """
+    """An agent gets its credit back only while the console has room."""
 
     def __init__(self, spec: RunSpec, fleet: Fleet, console: Console) -> None:
         self._fleet, self._console = fleet, console
         self._adds_prefix = spec.log_prefix is None
-        self._holding = self._paused = False
-        self._dropped = 0
+        self._lump = window_for(len(fleet.peers)) // 2
         self._writers = {peer: (object(), object()) for peer in fleet.peers}
-        self.stopping = False
+        self._owed: dict[tuple[Peer, int], int] = {}
 
-    def show(self, peer: Peer, fd: int, data: bytes) -> None:
+    def show(self, peer: Peer, output: Output) -> None:
+        fd, data = output
         screen = self._console.screens[fd - 1]
-        if screen.outlet.backlog > _MOST and self.stopping:
-            self._dropped += len(data)
-            return
         prefix = os.fsencode(f"{peer.name}: ") if self._adds_prefix else b""
         screen.write(self._writers[peer][fd - 1], data, screen.coloured(prefix, CYAN))
-        if screen.outlet.full and not self._holding:
-            self._hold(True)
-            screen.outlet.waiting.append(lambda: self._hold(False))
-        if screen.outlet.backlog > _MOST and not self.stopping:
-            self._pause(True)
+        self._owed[peer, fd] = self._owed.get((peer, fd), 0) + len(data)
+        self._repay(peer, fd)
 
-    def is_paused(self) -> bool:
-        if self.stopping:
-            self._pause(False)
-        return self._paused
+    def _repay(self, peer: Peer, fd: int) -> None:
+        outlet = self._console.screens[fd - 1].outlet
+        if outlet.full:
+            outlet.await_room(self._repay_all)
+        elif self._owed[peer, fd] >= self._lump:
+            self._fleet.send(Credit(fd, self._owed.pop((peer, fd))), peer)
 
-    def finish(self) -> None:
-        self._console.dropped(self._dropped)
-
-    def _hold(self, on: bool) -> None:
-        self._holding = on
-        self._fleet.send({"is": "hold", "on": on})
-        self._pause(False)
-
-    def _pause(self, on: bool) -> None:
-        if on != self._paused:
-            self._paused = on
-            for reader in self._fleet.readers:
-                reader.pause() if on else reader.resume()
+    def _repay_all(self) -> None:
+        for peer, fd in list(self._owed):
+            self._repay(peer, fd)

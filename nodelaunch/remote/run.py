@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 
+from nodelaunch.agent.results import leave_result
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
-from nodelaunch.node.files import remove_folder
-from nodelaunch.node.live import LiveJob, make_live_folder, name_live_folder
-from nodelaunch.node.results import leave_result
-from nodelaunch.node.runtime import Runtime, run_with_runtime
+from nodelaunch.monitors.live import LiveJob, make_live_folder, name_live_folder
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.remote.driver import Driver
 from nodelaunch.remote.fleet import Fleet
 from nodelaunch.remote.inputs import Launch
+from nodelaunch.remote.launchers import PROGRAMS
 from nodelaunch.remote.preflight import Preflight, Stopped
-from nodelaunch.remote.stackrequests import StackRequests
-from nodelaunch.remote.transports import PROGRAMS
-from nodelaunch.report.outcome import Cause
 from nodelaunch.report.plans import show_plan
+from nodelaunch.runtime.runtime import Runtime, run_with_runtime
+from nodelaunch.system.files import remove_folder
 from nodelaunch.wording import counted
 
 
@@ -33,7 +32,8 @@ def run_fleet(launch: Launch) -> int:
     def drive(runtime: Runtime) -> int:
         LiveJob(id, folder, spec.words[0], None, runtime.launchers).save()
         cause = _drive(launch, runtime, id, folder)
-        leave_result(environ, cause)
+        leave_result(runtime.writer, environ, cause)
+        runtime.writer.finish(runtime.signals)
         return cause.status if cause else 0
 
     with contextlib.ExitStack() as undo:
@@ -49,30 +49,23 @@ def run_fleet(launch: Launch) -> int:
 
 
 def _drive(launch: Launch, runtime: Runtime, id: str, folder: str) -> Cause | None:
-    spec, console, orders = launch.spec, runtime.console, runtime.orders
+    spec, console, signals = launch.spec, runtime.console, runtime.signals
     fleet = Fleet(launch, runtime, folder)
-    driver = Driver(spec, fleet, runtime)
     try:
-        Preflight(spec, fleet, runtime).run(id, launch.settings)
+        agent, plans = Preflight(spec, fleet, runtime).run(id, launch)
     except (LaunchError, Stopped, OSError) as error:
         status = error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
-        refusal = orders.stop or Cause.now("launch", status, str(error))
+        refusal = signals.stop or Cause.now("launch", status, str(error))
         fleet.close(patience=0.2)
         console.error(refusal.summary)
         return refusal
 
-    answers = [peer.said["ready"] for peer in fleet.peers]
     if spec.dry_run:
-        rows, ranks = ([r for answer in answers for r in answer[key]] for key in ("rows", "ranks"))
+        rows, ranks = [r for p in plans for r in p.rows], [r for p in plans for r in p.ranks]
         console.out.write(console, os.fsencode(show_plan(rows, ranks, spec.json) + "\n"))
         fleet.close(patience=2)
         return None
-    ranks_in_all = counted(sum(answer["ranks"] for answer in answers), "rank")
-    console.info(f"{ranks_in_all} on {counted(len(answers), 'host')}, by {spec.launcher}")
+    ranks_in_all = counted(sum(plan.size for plan in plans), "rank")
+    console.info(f"{ranks_in_all} on {counted(len(plans), 'host')}, by {spec.launcher}")
     launch.on_start()
-    cause = driver.run(StackRequests(folder, runtime.loop))
-    fleet.close(patience=0 if any("result" not in peer.said for peer in fleet.peers) else 5)
-    if cause:
-        console.catch_up(orders)
-    driver.report(cause)
-    return cause
+    return Driver(spec, agent, fleet, runtime, folder).run()

@@ -6,29 +6,24 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Callable
 
 from nodelaunch.host.sysfs import read_text
-from nodelaunch.node.files import write_json
-from nodelaunch.node.live import LiveJob
-from nodelaunch.node.loop import Loop
+from nodelaunch.monitors.live import LiveJob
+from nodelaunch.system.files import write_json
+from nodelaunch.system.loop import Loop
 
 
-class StackRequests:
-    def __init__(self, folder: str, loop: Loop) -> None:
-        self.asked = False
-        self._folder = folder
-        with contextlib.suppress(OSError):
-            os.mkfifo(f"{folder}/ask", 0o600)
-            self._fifo = os.open(f"{folder}/ask", os.O_RDWR | os.O_NONBLOCK)
-            loop.watch(self._fifo, self._on_request)
+def take_requests(folder: str, loop: Loop, on_request: Callable[[], object]) -> None:
+    with contextlib.suppress(OSError):
+        os.mkfifo(f"{folder}/ask", 0o600)
+        fifo = os.open(f"{folder}/ask", os.O_RDWR | os.O_NONBLOCK)
+        loop.watch(fifo, lambda: os.read(fifo, 4096) and on_request())
 
-    def answer(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            write_json(f"{self._folder}/stacks.json", text)
 
-    def _on_request(self) -> None:
-        os.read(self._fifo, 4096)
-        self.asked = True
+def answer_request(folder: str, text: str) -> None:
+    with contextlib.suppress(OSError):
+        write_json(f"{folder}/stacks.json", text)
 
 
 def has_driver(job: LiveJob) -> bool:

@@ -6,8 +6,9 @@ import re
 import signal
 from collections.abc import Sequence
 
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.lastwords import LastWords, last_words
-from nodelaunch.report.outcome import Cause, RankEnd, describe_exit, status_of
+from nodelaunch.report.outcome import RankEnd, describe_exit, status_of
 
 SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
 SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us

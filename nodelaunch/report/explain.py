@@ -8,11 +8,12 @@ import signal
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from nodelaunch.config.ranges import name_ranks
 from nodelaunch.host.memory import Memory
-from nodelaunch.host.network import is_loopback
-from nodelaunch.plan.ranges import name_ranks
+from nodelaunch.plan.machine import is_loopback
 from nodelaunch.plan.world import World
-from nodelaunch.report.outcome import Cause, RankEnd, signal_name
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.report.outcome import RankEnd, signal_name
 from nodelaunch.wording import amount
 
 _PATTERNS = (

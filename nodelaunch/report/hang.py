@@ -3,34 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from nodelaunch.plan.ranges import name_ranks
+from nodelaunch.config.ranges import name_ranks
+from nodelaunch.protocol.evidence import Stack
 
 _MOST_FRAMES = 12
 _MOST_GROUPS = 6
-
-
-class Frame(NamedTuple):
-    function: str
-    file: str
-    line: int
-
-
-class Stack(NamedTuple):
-    rank: int
-    state: str  # as ps shows it
-    frames: tuple[Frame, ...]  # of the main thread, innermost first
-    native: tuple[str, ...] = ()
-
-    @staticmethod
-    def from_json(fields: Sequence[Any]) -> Stack:
-        rank, state, frames, native = fields
-        return Stack(rank, state, tuple(Frame(*frame) for frame in frames), tuple(native))
-
-    @property
-    def in_debugger(self) -> bool:
-        return any(frame.file.endswith(("/pdb.py", "/bdb.py")) for frame in self.frames)
 
 
 def describe_stacks(stacks: Sequence[Stack]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.plan.ranges import name_ranks
+from nodelaunch.config.ranges import name_ranks
 
 _UNFOLDED = 8  # so few hosts each get their own line
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import signal
-import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.host.processes import Process
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.events import Timing
 
 
 class RankEnd(NamedTuple):
@@ -27,35 +27,6 @@ class RankEnd(NamedTuple):
     cpu_seconds: float = 0.0
 
 
-class Cause(NamedTuple):
-    """Why an attempt ended, when not in success."""
-
-    kind: str  # "rank", "hang", "signal", "membership" or "launch"
-    status: int
-    summary: str
-    time: float
-    rank: int | None = None
-    host: str | None = None
-    pid: int | None = None
-    error: str = ""  # the rank's own last words
-    secondhand: bool = False  # they only say that a peer was lost
-    notes: tuple[str, ...] = ()  # what it means, and what to do
-
-    @property
-    def is_failure(self) -> bool:
-        """Whether it is of a kind that a restart might mend."""
-        return self.kind in ("rank", "hang")
-
-    @staticmethod
-    def from_json(fields: Sequence[Any] | None) -> Cause | None:
-        cause = Cause(*fields) if fields else None
-        return cause and cause._replace(notes=tuple(cause.notes))
-
-    @staticmethod
-    def now(kind: str, status: int, summary: str) -> Cause:
-        return Cause(kind, status, summary, time.time())
-
-
 class Outcome(NamedTuple):
     cause: Cause | None
     ranks: tuple[RankEnd, ...]
@@ -66,16 +37,12 @@ class Outcome(NamedTuple):
     first_output: float = 0.0  # when a rank first printed; 0 if none did
     last_progress: float = 0.0  # the last output or heartbeat before the stop; likewise
     noticed: float = 0.0  # when the supervisor knew that it must end
+    failed: float = 0.0  # when it stopped being of use, as far as this node has seen
 
     @property
-    def failed(self) -> float:
-        """When it stopped being of use, as far as its cause shows."""
-        return max(self.cause.time, self.started) if self.cause else self.ended
-
-    @property
-    def last_sign(self) -> float:
-        """Its last progress before the failure, whose traceback is none."""
-        return min(self.last_progress or self.failed, self.failed)
+    def timing(self) -> Timing:
+        last_sign = min(self.last_progress or self.failed, self.failed)  # a traceback is none
+        return Timing(self.started, self.first_output, last_sign, self.failed, self.ended)
 
     @property
     def status(self) -> int:

@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Iterable, Sequence
 
-from nodelaunch.plan.ranges import format_ranges
+from nodelaunch.config.ranges import format_ranges
 from nodelaunch.plan.ranks import RankPlan
 from nodelaunch.report.runrecord import rank_fields
 from nodelaunch.wording import table

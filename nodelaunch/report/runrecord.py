@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nodelaunch.plan.ranks import Plan, RankPlan
-from nodelaunch.report.outcome import Cause, Outcome, RankEnd, signal_name, status_of
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.report.outcome import Outcome, RankEnd, signal_name, status_of
 
 VERSION = 1
 
@@ -55,13 +56,13 @@ def cause_fields(cause: Cause | None) -> Fields | None:
 
 
 def result_fields(
-    run_id: str, host: str, status: int, cause: Cause | None, attempts: Sequence[Outcome]
+    run_id: str, host: str, cause: Cause | None, attempts: Sequence[Outcome]
 ) -> Fields:
     return {
         "version": VERSION,
         "run_id": run_id,
         "host": host,
-        "status": status,
+        "status": cause.status if cause else 0,
         "cause": cause_fields(cause),
         "attempts": [
             {

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, TypeVar, cast
 
-from nodelaunch.report.outcome import Cause
-
+T = TypeVar("T")
 _MARKS = ("TOKEN", "SECRET", "PASSW", "PASSPHRASE", "CREDENTIAL", "APIKEY", "PRIVATE")
 _WORDS = {"KEY", "PASS", "AUTH", "PAT", "COOKIE", "JWT", "DSN", "WEBHOOK"}
 _FIXED = {"event", "kind", "level", "state"}
@@ -29,17 +29,17 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
     return text
 
 
-def redact_fields(value: object, environ: Mapping[str, str]) -> object:
-    """The same for a JSON value, but for the fixed words that programs act on."""
+def redact_fields(value: T, environ: Mapping[str, str]) -> T:
+    """The same for a message or a JSON value, but for the fixed words that programs act on."""
     secrets = {name: text for name, text in environ.items() if is_secret(name) or "@" in text}
 
-    def walk(value: object) -> object:
+    def walk(value: Any) -> Any:
         if isinstance(value, str):
             return redact(value, secrets)
-        if isinstance(value, Cause):
-            return [value.kind, *map(walk, value[1:])]
+        if hasattr(value, "_asdict"):
+            return type(value)(**walk(value._asdict()))
         if isinstance(value, dict):
             return {name: item if name in _FIXED else walk(item) for name, item in value.items()}
-        return [walk(item) for item in value] if isinstance(value, list | tuple) else value
+        return tuple(map(walk, value)) if isinstance(value, list | tuple) else value
 
-    return walk(value)
+    return cast(T, walk(value)) if secrets else value

@@ -5,15 +5,15 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Mapping, Sequence
-from itertools import pairwise, zip_longest
 
+from nodelaunch.config.ranges import format_ranges, name_ranks
+from nodelaunch.config.spec import Spec
 from nodelaunch.host.processes import Process
-from nodelaunch.plan.ranges import format_ranges, name_ranks
 from nodelaunch.plan.ranks import Plan
-from nodelaunch.plan.spec import Spec
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.blame import failed_by_itself, lost_peer
 from nodelaunch.report.lastwords import last_words
-from nodelaunch.report.outcome import Cause, Outcome, RankEnd, describe_exit, status_of
+from nodelaunch.report.outcome import RankEnd, describe_exit, status_of
 from nodelaunch.report.secrets import is_secret
 from nodelaunch.wording import endpoint
 
@@ -27,7 +27,9 @@ def describe_world(plan: Plan) -> str:
 
 
 def describe_idle_flags(spec: Spec, plan: Plan) -> list[str]:
-    return [f"{flag} has no effect on this job" for flag in spec.idle_flags(plan.world.meets)]
+    return [
+        f"{flag} has no effect on this job" for flag in spec.idle_flags(plan.world.has_rendezvous)
+    ]
 
 
 def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[str]:
@@ -44,17 +46,6 @@ def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[s
     return lines
 
 
-def describe_outcome(outcome: Outcome) -> list[str]:
-    paragraphs = []
-    if cause := outcome.cause:
-        paragraphs.append(describe_cause(cause))
-        if rest := describe_the_rest(cause, outcome.ranks):
-            paragraphs.append(rest)
-    if outcome.survivors:
-        paragraphs.append(describe_survivors(outcome.survivors))
-    return paragraphs
-
-
 def describe_cause(cause: Cause) -> str:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(cause.time))
     lines = [
@@ -65,40 +56,11 @@ def describe_cause(cause: Cause) -> str:
     return "\n".join(lines)
 
 
-def describe_attempts(attempts: Sequence[Outcome]) -> str:
-    lines = []
-    for outcome, following in zip_longest(attempts, attempts[1:]):
-        line = f"  attempt {outcome.attempt} ran {outcome.failed - outcome.started:.1f} s"
-        if following:
-            line += f", and the next started {following.started - outcome.failed:.2f} s later"
-        success = "succeeded on this node" if following else "succeeded"
-        lines.append(f"{line}: {outcome.cause.summary if outcome.cause else success}")
-    return "\n".join([f"{len(attempts)} attempts, with {_describe_gaps(attempts)}:", *lines])
-
-
-def _describe_gaps(attempts: Sequence[Outcome]) -> str:
-    """Says exactly what it counts: we cannot see a script's steps, nor the work that it redoes."""
-    if not attempts[-1].first_output:
-        gaps = sum(after.started - before.failed for before, after in pairwise(attempts))
-        return f"{gaps:.2f} s from each failure to the next start, in all"
-    spoken = [attempts[0], *(outcome for outcome in attempts[1:] if outcome.first_output)]
-    gaps = sum(after.first_output - before.last_sign for before, after in pairwise(spoken))
-    return f"{gaps:.2f} s from the last progress before each failure to the first output after it"
-
-
-def describe_the_rest(cause: Cause, ranks: Sequence[RankEnd]) -> str:
-    """One line for all the ranks that are not the cause."""
-    rest = [rank for rank in ranks if (rank.rank, rank.pid) != (cause.rank, cause.pid)]
-    return "; ".join(
-        f"{name_ranks(numbers)} {fate}" for fate, numbers in fates(rest, cause).items()
-    )
-
-
-def fates(ranks: Sequence[RankEnd], cause: Cause | None) -> dict[str, list[int]]:
+def fates(ranks: Sequence[RankEnd], cause: Cause | None) -> tuple[tuple[str, tuple[int, ...]], ...]:
     found: dict[str, list[int]] = {}
     for rank in ranks:
         found.setdefault(_fate(rank, cause), []).append(rank.rank)
-    return found
+    return tuple((fate, tuple(numbers)) for fate, numbers in found.items())
 
 
 def _fate(rank: RankEnd, cause: Cause | None) -> str:

@@ -7,10 +7,10 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nodelaunch.plan.roles import Role
-from nodelaunch.plan.submitspec import SubmitSpec
-from nodelaunch.plan.values import is_one_line
-from nodelaunch.plan.variables import RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.config.roles import Role
+from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.config.values import is_one_line
+from nodelaunch.plan.variables import JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
@@ -23,7 +23,8 @@ nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
 # The last task of an array has the array's own id, which would name all of its tasks.
 nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 mkdir -p "$nl_results"
-rm -rf "$nl_results"/{status,ended,addresses} "$nl_results"/result-*.json # from before a requeue
+nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
+rm -rf "$nl_results"/{status,ended,addresses,rendezvous,result-*.json} # from before a requeue
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
 fail() { # STATUS CAUSE, with no quotes in CAUSE
     echo "nodelaunch: $2" >&2
@@ -55,14 +56,11 @@ requeue_if_warned() { # STATUS
 }
 """
 _STEPS = """\
-step() { # NAME AGENTS COMMAND...
+step() { # NAME COMMAND...
     (
         trap : TERM
-        "${@:3}"
-        status=$? results=("$nl_results"/result-*.json)
-        # srun exits 1 after any OOM kill, even when the job recovered. Successes sort last.
-        [[ ${results[0]} != */result-4-* ]] || ((${#results[@]} < $2)) || status=0
-        echo "$status $1" >>"$nl_results/ended"
+        "${@:2}"
+        echo "$? $1" >>"$nl_results/ended"
     ) &
     nl_steps+=($!)
 }
@@ -82,16 +80,18 @@ while running; do
 done
 [[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
 read -r nl_status nl_role <"$nl_results/ended" || nl_status=125
+# srun gives the largest status, and 1 after any OOM kill, even when the job recovered. The
+# coordinator's verdict sorts first among the results.
+nl_verdicts=("$nl_results"/result-*.json)
+[[ $nl_status == 0 || ! -e ${nl_verdicts[0]} ]] ||
+    IFS=- read -r _ _ _ nl_status _ <<<"${nl_verdicts[0]##*/}"
+rm -rf "$nl_results/rendezvous"
 requeue_if_warned "$nl_status"
 """
 _AFTER_ROLES = """\
 echo "nodelaunch: role $nl_role has ended with status $nl_status, and the job with it" >&2
 """
 _FINISH = """\
-# srun gives the largest status. The agents name their results so that the first cause sorts first.
-nl_causes=("$nl_results"/result-[0-3]-*.json)
-[[ $nl_status == 0 || ! -e ${nl_causes[0]} ]] ||
-    IFS=- read -r _ _ _ nl_status _ <<<"${nl_causes[0]##*/}"
 finish "$nl_status"
 """
 
@@ -111,10 +111,10 @@ def render(
     """`has_folder` says that the job's folder will exist when Slurm opens the log."""
     resources = _role_resources(spec, roles) if roles else _resources(spec)
     if roles:
-        steps = [f"{role.name} {role.nodes} {role_step(spec, site, role, roles)}" for role in roles]
+        steps = [f"{role.name} {role_step(spec, site, role, roles)}" for role in roles]
     else:
         nodes = int(resources["nodes"] or 1)
-        steps = [f"train {nodes} {training_step(spec, site, nodes)}"]
+        steps = [f"train {training_step(spec, site, nodes)}"]
     images = filter(None, (spec.container, *(role.container for role in roles)))
     warning = spec.warning_signal or "USR1"
     other = "USR2" if warning == "USR1" else "USR1"
@@ -135,7 +135,8 @@ def render(
         )
         + f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
-        + f'export {RESULT_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
+        + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
+        + f"{WARNING_VARIABLE}={warning}\n",
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_STEPS}trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
         "".join(f"step {step}\n" for step in steps),

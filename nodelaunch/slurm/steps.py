@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nodelaunch.plan.roles import Role
-from nodelaunch.plan.spec import Spec
-from nodelaunch.plan.submitspec import SubmitSpec
+from nodelaunch.config.roles import Role
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.submitspec import SubmitSpec
 
 _PACKAGE_INSIDE = "/opt/nodelaunch"
 # Docker's daemon passes on no variable and no GPU unless told, and outlives its client.

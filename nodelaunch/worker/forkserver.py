@@ -1,4 +1,4 @@
-"""--preload: imports modules once, then forks standbys. node/preload.py is the other end.
+"""--preload: imports modules once, then forks standbys. agent/preload.py is the other end.
 
 An import may do what forked ranks cannot share, and it cannot be undone. So the server keeps a
 copy of itself from a moment ago, which takes over when that happens. If the copy is from the midst

@@ -1,6 +1,6 @@
 """Notes which libraries a rank imports, and in what circumstances, for its standby.
 
-The notes go to the rank's import log, which node/importlog.py reads. A *step* is one import of a
+The notes go to the rank's import log, which agent/importlog.py reads. A *step* is one import of a
 library from outside any other, with all that it imports in turn:
 
     module     its name

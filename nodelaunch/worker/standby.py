@@ -1,4 +1,4 @@
-"""A process that imports ahead and waits for a rank. node/standby.py is the other end.
+"""A process that imports ahead and waits for a rank. agent/standby.py is the other end.
 
 Every warm process gets its rank here, be it fresh or forked by --preload.
 """

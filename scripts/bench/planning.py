@@ -9,11 +9,11 @@ import time
 
 from measure import Rows
 
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, make_plan
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import find_world
-from nodelaunch.plan.worldinfo import decode_world_info
 
 
 def plan_time(spec: Spec, environ: dict[str, str]) -> float:

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from nodelaunch.plan.runspec import RunSpec
-from nodelaunch.plan.spec import Spec
+from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.spec import Spec
 
 from harness import PEER_TORCH, ROOT, need, need_torch
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nodelaunch.config.ranges import format_ranges
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.gpus import read_gpus
 from nodelaunch.host.topology import read_topology
-from nodelaunch.plan.ranges import format_ranges
 
 from harness import ROOT, need
 from machines import plan_for, put, write_sysroot

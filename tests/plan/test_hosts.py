@@ -2,12 +2,12 @@
 
 import pytest
 
+from nodelaunch.config.filters import devices_of, select_hosts
+from nodelaunch.config.hostfile import parse_host_list, parse_hostfile
+from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.envfile import apply_settings, gather_settings, parse_env_file
-from nodelaunch.plan.filters import devices_of, select_hosts
-from nodelaunch.plan.hostfile import parse_host_list, parse_hostfile
-from nodelaunch.plan.runspec import RunSpec
 
 HOSTS = "boxa slots=4\nboxb slots=3\nann@boxc slots=2\n"
 

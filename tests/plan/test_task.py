@@ -2,9 +2,9 @@
 
 import pytest
 
+from nodelaunch.config.nodelist import expand_counts, expand_nodes
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Allocation
-from nodelaunch.plan.nodelist import expand_counts, expand_nodes
 
 from machines import plan_for
 

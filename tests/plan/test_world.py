@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nodelaunch.config.limits import MAX_NODES
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.limits import MAX_NODES
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, make_plan
-from nodelaunch.plan.spec import Spec
 from nodelaunch.plan.world import find_world
-from nodelaunch.plan.worldinfo import decode_world_info
 
 from harness import world_info
 

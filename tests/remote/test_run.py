@@ -64,15 +64,15 @@ def test_like_problems_are_folded(box, run, flags, said):
 
 
 def test_install_that_cannot_work_with_ours_says_so(box, run):
-    shim = "import sys, nodelaunch.remote.frames as frames\n"
-    shim += "del sys.argv[:2]; frames.PROTOCOL = 99; exec(sys.argv[0])"
+    shim = "import sys, nodelaunch.protocol.codec as codec\n"
+    shim += "del sys.argv[:2]; codec.VERSION = 99; exec(sys.argv[0])"
     python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
     job = run(f"--python={python}", box.script("ready()"))
     assert job.wait() == 2 and "install the same version everywhere" in job.err
 
 
 def test_host_that_lacks_one_of_our_flags_says_so(box, run):
-    shim = "import sys, nodelaunch.plan.spec as spec\n"
+    shim = "import sys, nodelaunch.config.spec as spec\n"
     shim += "del sys.argv[:2], spec.Spec.linger; exec(sys.argv[0])"
     python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
     job = run(f"--python={python}", "--linger=1", box.script("ready()"))

@@ -9,7 +9,7 @@ import os
 import sys
 
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
-STACK_SIGNAL = 61  # SIGRTMAX - 3; node/stacks.py reads the number from the file
+STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
 
 
 def _leave_no_trace() -> None:

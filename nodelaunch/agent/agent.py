@@ -1,0 +1,278 @@
+"""A node's agent: it tells the coordinator what happens here, and does what it is told."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+
+from nodelaunch.agent.job import NodeJob
+from nodelaunch.agent.journal import Journal
+from nodelaunch.agent.progress import ProgressMeter
+from nodelaunch.agent.results import leave_result
+from nodelaunch.agent.standbys import Standbys
+from nodelaunch.agent.supervisor import Supervisor
+from nodelaunch.control.agentstate import AgentState
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.monitors.health import check_health
+from nodelaunch.plan.ranks import Plan
+from nodelaunch.plan.rendezvous import given_node_rank
+from nodelaunch.protocol import commands as do
+from nodelaunch.protocol import events as on
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.report import text
+from nodelaunch.report.narrator import Narrator
+from nodelaunch.report.outcome import Outcome
+from nodelaunch.report.secrets import redact_fields
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.transport.link import Link, OnOrder
+
+
+class Agent:
+    def __init__(self, job: NodeJob, runtime: Runtime, connect: Callable[[OnOrder], Link]) -> None:
+        self._job, self._runtime, self._signals = job, runtime, runtime.signals
+        self._has_driver = bool(job.driver and not job.store)  # which then tells the user
+        name = job.driver.token if job.driver and self._has_driver else job.id
+        self.state = AgentState(name, job.rendezvous)
+        self._journal = Journal(job.log_folder, runtime.writer, job.machine.environ)
+        self._narrator = Narrator(job.spec)
+        self._supervisor: Supervisor | None = None
+        self._meter: ProgressMeter | None = None
+        self._last: Outcome | None = None  # of the last attempt that ran here
+        self._unsettled: Outcome | None = None  # the same, until the coordinator gives its cause
+        self._done_with = self._ready_for = self._collecting = -1
+        self._recheck_at = 0.0  # of the health, while this node is unfit
+        self._awaited = ""  # what we last said that we wait for
+        self._link = connect(self._on_order)
+
+    def run(self) -> int:
+        job, runtime, world = self._job, self._runtime, self._job.world
+        job.describe(runtime.launchers)
+        limits = job.rendezvous.limits(job.spec)
+        self._send(
+            on.Joined(world.host, given_node_rank(job.spec, world), world.local_size, limits)
+        )
+        self._signals.listen(lambda cause: self._send(on.Leaving(cause)), self._forward)
+        runtime.loop.after(job.rendezvous.beat, self._beat)
+        try:
+            self._take_part(standbys := Standbys(job, runtime, self._journal))
+            standbys.close()
+        except LaunchError as error:
+            self._give_up(str(error), error.status)
+        except OSError as error:
+            self._give_up(f"cannot go on: {error}")
+        return self._exit()
+
+    # Between attempts
+
+    def _take_part(self, standbys: Standbys) -> None:
+        state = self.state
+        while not self._is_over():
+            if self._is_called():
+                self._done_with = self._ready_for = state.attempt
+                if state.start and not state.must_stop(state.attempt):
+                    self._run_attempt(standbys, state.start)
+                else:  # it has ended before we saw it begin
+                    self._send(on.Stopped(state.attempt))
+            elif state.attempt > self._ready_for or 0 < self._recheck_at <= time.monotonic():
+                self._get_ready()
+            else:
+                self._wait(standbys)
+
+    def _is_over(self) -> bool:
+        return bool(self.state.finish or self._signals.stop)
+
+    def _is_called(self) -> bool:
+        state = self.state
+        return state.attempt > self._done_with and bool(state.start or state.stop)
+
+    def _get_ready(self) -> None:
+        job, runtime, state, spec = self._job, self._runtime, self.state, self._job.spec
+        is_new, self._ready_for = state.attempt > self._ready_for, state.attempt
+        ran, prepare = self._unsettled, state.prepare if is_new else None
+        if not prepare and ran and ran.cause:  # we were cut off, and have missed the verdict
+            prepare = do.Prepare(ran.cause, 0, False, 0, "")
+        if prepare:
+            self._settle(prepare.last)
+            self._tell(self._narrator.restarting(prepare), prepare.speaker)
+            runtime.console.trim()
+            runtime.loop.run_until(self._is_over, prepare.pause)
+        if ran and job.machine.gpus and spec.gpu_free_timeout:
+            from nodelaunch.monitors.gpumemory import await_gpu_memory
+
+            pids, environ = [rank.pid for rank in ran.ranks], job.machine.environ
+            await_gpu_memory(runtime, pids, environ, spec.gpu_free_timeout, self._is_over)
+        if problem := not self._is_over() and check_health(
+            spec, job.machine, runtime, self._is_over
+        ):
+            if job.rendezvous.assigns_ranks and not self._recheck_at:
+                runtime.console.warning(f"{problem}; this node stays out until it passes")
+            self._recheck_at = time.monotonic() + max(spec.grow_cooldown, job.rendezvous.beat)
+            self._send(on.Unfit(self._ready_for, problem))
+        elif not self._is_over():
+            self._recheck_at, port = 0, job.claim_port() if job.rendezvous.assigns_ranks else 0
+            self._send(on.Ready(self._ready_for, port))
+
+    def _wait(self, standbys: Standbys) -> None:
+        state, link, awaited = self.state, self._link, self.state.heartbeat.waiting_for
+        if state.is_cut_off or not state.has_heard:
+            trouble = link.trouble or ("no answer" if state.has_heard else "")
+            awaited = trouble and f"{link.name} ({trouble})"
+        elif state.heartbeat.is_running and not (state.start or self._recheck_at):
+            awaited = "a place in the job, as a spare"
+            standbys.tend_as_spare()
+        if awaited and awaited != self._awaited:
+            self._awaited = awaited
+            self._runtime.console.info(f"waiting for {awaited}")
+        self._runtime.loop.run_until(
+            lambda: self._is_over() or self._is_called() or state.attempt > self._ready_for, 0.5
+        )
+
+    # An attempt
+
+    def _run_attempt(self, standbys: Standbys, start: do.Start) -> None:
+        job, runtime, number = self._job, self._runtime, self.state.attempt
+        plan = job.plan(number, start.restarts, start.place)
+        self._send(on.Started(number))
+        self._announce(plan)
+        self._awaited, self._meter = "", None
+        self._supervisor = supervisor = Supervisor(
+            job, runtime, self._journal, standbys, plan, lambda: self._interruption(number)
+        )
+        supervisor.start()
+        self._meter = ProgressMeter(job, runtime, number, supervisor.ranks)
+        own = supervisor.await_end(self._last)
+        began = time.monotonic() - (time.time() - own.time if own and own.kind == "rank" else 0)
+        if own or self.state.must_stop(number):
+            self._send(on.Stopping(number, own, time.monotonic() - began))
+
+        self._last = self._unsettled = outcome = supervisor.stop(self._grace)
+        job.forget_attempt(plan)
+        if outcome.survivors:
+            runtime.console.error(text.describe_survivors(outcome.survivors))
+            self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
+        fates, age = text.fates(outcome.ranks, outcome.cause), time.monotonic() - began
+        stopped = on.Stopped(number, not outcome.cause, own, age, fates, outcome.timing)
+        self._narrator.stopped(job.world.host, stopped, time.time())
+        self._send(stopped)
+
+    def _announce(self, plan: Plan) -> None:
+        job, console = self._job, self._runtime.console
+        environ = {} if job.driver else job.machine.environ  # `run` logs no variable's value
+        lines = text.describe_start(job.spec, plan, environ)
+        for line in lines[:1] if self._last else lines:
+            console.info(line)
+        for warning in () if self._last else (*job.warnings, *plan.warnings):
+            console.warning(warning)
+
+    def _interruption(self, number: int) -> Cause | None:
+        state, host = self.state, self._job.world.host
+        if not state.must_stop(number):
+            return None
+        if state.stop and state.attempt == number:
+            return state.stop.cause
+        why = f"the other nodes took {host} for lost"
+        if state.is_cut_off:
+            why = f"on {host}, {self._link.name} has not answered for {state.heartbeat.lease:g} s"
+        return Cause.now("membership", LAUNCH_FAILED, why)._replace(secondhand=True)
+
+    def _grace(self) -> float:
+        """Before a restart it is short, as the surviving ranks are mostly stuck in a collective."""
+        state, spec = self.state, self._job.spec
+        is_left_behind = state.is_cut_off or state.attempt > self._done_with
+        is_short = is_left_behind or (state.stop and not state.stop.is_patient)
+        return spec.restart_grace if is_short and not self._signals.stop else spec.grace
+
+    def _settle(self, cause: Cause | None) -> None:
+        if self._unsettled:
+            self._journal.attempt_ended(self._unsettled._replace(cause=cause))
+        self._unsettled = None
+
+    # The end
+
+    def _give_up(self, why: str, status: int = LAUNCH_FAILED) -> None:
+        self._signals.end_job(Cause.now("launch", status, why))
+
+    def _exit(self) -> int:
+        job, runtime, agreed = self._job, self._runtime, self.state.finish
+        finish = self._verdict()
+        self._settle(finish.last)
+        self._tell(self._narrator.finished(finish), finish.speaker)
+        cause = finish.cause
+        if runtime.tree.kill() and not cause:
+            why = "the ranks succeeded, but left a process behind"
+            cause = Cause.now("launch", LAUNCH_FAILED, why)
+            runtime.console.error(why)
+        self._journal.finish(job.run_id, job.machine.host, cause)
+        leave_result(runtime.writer, job.machine.environ, cause, finish is agreed)
+        runtime.writer.finish(self._signals)
+        exited = redact_fields(on.Exited(cause, finish is agreed), job.machine.environ)
+        self._link.close(self.state.report(exited), succeeded=not cause)
+        runtime.tree.helpers.clear()  # their work is done
+        if not (self._last and self._last.survivors):  # or they have had their time
+            runtime.tree.kill()
+        return cause.status if cause else 0
+
+    def _verdict(self) -> do.Finish:
+        """The coordinator's, unless this agent is leaving for a reason of its own."""
+        finish, stop = self.state.finish, self._signals.stop
+        is_interrupted = finish and finish.cause and finish.cause.kind in ("signal", "membership")
+        if finish and not (stop and is_interrupted):
+            return finish
+        return do.Finish(stop, self._unsettled.cause if self._unsettled else None)
+
+    def _tell(self, notices: Iterable[do.Notice], speaker: str) -> None:
+        """Where all agents write to one log, one speaks for them."""
+        notices, console = list(notices), self._runtime.console
+        is_anothers = self._job.is_submitted and speaker not in ("", self.state.agent)
+        if not (self._has_driver or is_anothers):
+            if any(notice.level == "error" for notice in notices):
+                console.catch_up(self._signals)
+            for notice in notices:
+                console.tell(notice)
+
+    # At any time
+
+    def _send(self, event: on.AgentEvent) -> None:
+        if self._job.has_peers and not isinstance(event, on.Beat | on.Joined):
+            event = redact_fields(event, self._job.machine.environ)
+        self._link.send(self.state.report(event))
+
+    def _beat(self) -> None:
+        state, rendezvous, link = self.state, self._job.rendezvous, self._link
+        self._runtime.loop.after(rendezvous.beat, self._beat)
+        state.count_beat()
+        self._send(on.Beat(self._meter.read() if self._meter else None))
+        if not state.has_heard and state.silence > rendezvous.join_timeout:
+            awaited = f"{link.name} ({link.trouble or 'no answer'})"
+            self._give_up(f"gave up after {rendezvous.join_timeout:g} s of waiting for {awaited}")
+        elif state.has_heard and state.silence > (limit := rendezvous.coordinator_timeout):
+            why = "its host is lost, or we are cut off"
+            self._give_up(f"{link.name} has not answered for {limit:g} s: {why}")
+
+    def _on_order(self, order: do.Order) -> None:
+        if order.term and not self.state.accept(order):  # a driver that only watches has no term
+            return
+        match order.command:
+            case do.Stop(cause, _, signal) if signal:
+                self._signals.end_job(cause, signal)
+            case do.Refuse(cause):
+                self._signals.end_job(cause)
+            case do.Signal(signal):
+                self._signals.obey(signal)
+            case do.Collect(request) if request != self._collecting:
+                self._collecting = request
+                self._collect(request)
+
+    def _collect(self, request: int) -> None:
+        if meter := self._meter:
+            meter.take_stacks(
+                lambda stacks: self._send(on.Collected(request, stacks, meter.read()))
+            )
+        else:
+            self._send(on.Collected(request, (), None))
+
+    def _forward(self, signum: int) -> None:
+        if self._supervisor and signum in self._signals.forwarded:
+            for rank in self._supervisor.ranks:
+                if not rank.end:
+                    rank.forward(signum)

@@ -1,0 +1,204 @@
+"""Everything that is settled, and checked, before the first rank starts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import resource
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from nodelaunch.config.spec import Spec
+from nodelaunch.config.values import OWN_PID
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.allocation import has_uneven_gpus
+from nodelaunch.host.environment import dlts_variables
+from nodelaunch.host.machine import read_machine
+from nodelaunch.host.processes import Process
+from nodelaunch.host.programs import check_command
+from nodelaunch.monitors.live import LiveJob, LiveRank, make_live_folder, name_live_folder
+from nodelaunch.output.logfile import make_log_folder
+from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.ranks import Attempt, Plan, make_plan
+from nodelaunch.plan.rendezvous import (
+    Rendezvous,
+    StoreSpec,
+    alone,
+    find_store,
+    through_store,
+    under_driver,
+    unused_settings,
+)
+from nodelaunch.plan.starters import DEFAULT_PORT
+from nodelaunch.plan.task import is_inside_rank
+from nodelaunch.plan.variables import RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.world import World, find_world
+from nodelaunch.protocol.commands import Place
+from nodelaunch.system.files import remove_folder
+from nodelaunch.system.kernel import tag_descendants
+from nodelaunch.system.pidfile import save_pid
+from nodelaunch.system.ports import PortClaim
+from nodelaunch.wording import counted
+
+_FEWEST_FILES = 24
+
+
+class Driven(NamedTuple):
+    """What an agent under `run` knows of its driver."""
+
+    id: str
+    token: str  # this agent's name there
+    lost_timeout: float
+    coordinates: bool  # or else it only watches, and the coordinator is at the store
+
+
+class NodeJob:
+    """This node's part of a job. Until it is `prepared`, it leaves no trace."""
+
+    def __init__(
+        self, spec: Spec, environ: Mapping[str, str], driver: Driven | None = None
+    ) -> None:
+        machine = _read_machine_for(spec, environ)
+        self.spec, self.machine, self.driver = spec, machine, driver
+        self.world = world = find_world(spec, machine)
+        self.front = os.getpid()
+        self.id = os.urandom(4).hex()
+        self.is_submitted = WARNING_VARIABLE in environ and not (driver or is_inside_rank(environ))
+        self.rendezvous, self.store = self._choose_rendezvous()
+        self.has_peers = bool(self.store or (driver and world.nodes > 1))
+        has_others = world.size > len(world.local_ranks)
+        named = spec.rdzv_id or (spec.enable_elastic_training and environ.get("ELASTIC_RUN_ID"))
+        given = driver.id if driver else self.is_submitted and environ.get("SLURM_JOB_ID")
+        # Agents that nothing ties together must still agree on it.
+        self.run_id = named or given or ("none" if has_others or self.store else self.id)
+        self.state_folder = name_live_folder(machine.environ, self.id)
+        self.log_folder = self._choose_log_folder()
+        unused = unused_settings(spec) if world.has_rendezvous else []
+        self.warnings = [f"--rdzv_conf {key} has no effect" for key in unused]
+        if spec.watches_for_hangs and has_others and not self.has_peers:
+            self.warnings.append(
+                "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
+            )
+        self._ports = PortClaim()
+        self.undo = contextlib.ExitStack()
+        self._stamped = 0
+        self._tag: int | None = None
+
+    def describe(self, launchers: tuple[Process, ...], ranks: Sequence[LiveRank] = ()) -> None:
+        """Tell `nodelaunch stacks` and `clean` what runs. Call it in the supervisor."""
+        self._tag = self._tag or tag_descendants()
+        if folder := self.state_folder:
+            LiveJob(self.id, folder, self.spec.words[0], self._tag, launchers, tuple(ranks)).save()
+
+    def plan(self, number: int = 0, restarts: int = 0, place: Place | None = None) -> Plan:
+        """Attempt `number`. With no `place` from the coordinator, it claims a port anew."""
+        self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
+        stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(self._stamped))
+        if place:
+            origin = f"attempt {number}, {counted(place.nodes, 'node')}"
+            world = self.world._replace(**place._asdict(), origin=origin)
+        else:
+            world = self._with_port(self.world)
+        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp, number, restarts)
+        return make_plan(self.spec, self.machine, world, attempt)
+
+    def claim_port(self) -> int:
+        return self._ports.free()
+
+    @functools.cached_property
+    def provisional_plan(self) -> Plan:
+        """As the first attempt will be, but for its port."""
+        return self.plan()
+
+    def forget_attempt(self, plan: Plan) -> None:
+        if self.state_folder:
+            remove_folder(f"{self.state_folder}/attempt_{plan.attempt.number}")
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        with self.undo:
+            self._prepare(self.undo)
+            yield
+
+    def _prepare(self, undo: contextlib.ExitStack) -> None:
+        """Raise any error that can be foreseen, and only then make the job's files."""
+        spec = self.spec
+        if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _FEWEST_FILES:
+            problem = f"only {files} files may be open, and the launcher needs {_FEWEST_FILES}"
+            raise LaunchError(f"{problem}; raise ulimit -n", LAUNCH_FAILED)
+        for script in {
+            rank.command[2 if spec.runs_python else 0] for rank in self.provisional_plan.ranks
+        }:
+            check_command(spec, script, self.machine)
+        self._ports.release()  # the claim that lasts must be the supervisor's alone
+        if spec.save_pid:
+            save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)
+        if spec.enable_each_rank_log:
+            make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
+        if self.log_folder:
+            make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
+            os.mkdir(self.log_folder, 0o777 if spec.log_dir else 0o700)
+        try:
+            make_live_folder(self.state_folder)
+            undo.callback(remove_folder, self.state_folder)
+        except OSError as error:
+            self.warnings.append(
+                f"cannot use {os.path.dirname(self.state_folder)} ({error.strerror}), so stacks, "
+                "heartbeats and clean will not work; name another folder in NODELAUNCH_STATE_DIR"
+            )
+            self.state_folder = ""
+
+    def _choose_rendezvous(self) -> tuple[Rendezvous, StoreSpec | None]:
+        spec, world, environ = self.spec, self.world, self.machine.environ
+        if self.driver and self.driver.coordinates:
+            return under_driver(spec, world.nodes, self.driver.lost_timeout), None
+        folder = environ.get(RESULT_FOLDER, "") if self.is_submitted and world.nodes > 1 else ""
+        if not (world.has_rendezvous or folder):
+            return alone(spec), None
+        if folder:  # each step has a coordinator of its own, also after a requeue
+            step = (environ.get(f"SLURM_{name}", "0") for name in ("RESTART_COUNT", "STEP_ID"))
+            folder += f"/rendezvous/{'.'.join(step)}"
+        store = find_store(spec, world, folder)
+        if store.backend and not spec.dry_run:
+            _require_torch()
+        agents = int(environ.get("SLURM_STEP_NUM_NODES", world.nodes)) if folder else 0
+        return through_store(spec, world, store, agents), store
+
+    def _choose_log_folder(self) -> str | None:
+        spec, parent = self.spec, self.spec.log_dir
+        if not parent and spec.needs_log_folder:
+            parent = self.machine.environ.get("TMPDIR") or "/tmp"
+        if not parent or parent == os.devnull:
+            return None
+        name = f"{self.run_id.replace('/', '-')}_{self.machine.host}-{self.id}"
+        return os.path.join(os.path.abspath(parent), name)
+
+    def _with_port(self, world: World) -> World:
+        if not world.master_port:
+            preferred = DEFAULT_PORT if self.spec.world_info else None
+            return world._replace(master_port=self._ports.free(preferred))
+        if world.first_rank == 0 and not (self.spec.dry_run or world.has_rendezvous):
+            self._ports.named(world.master_port)
+        return world
+
+
+def _require_torch() -> None:
+    from importlib.util import find_spec
+
+    if not find_spec("torch"):
+        raise LaunchError(
+            f"a rendezvous needs torch, which {sys.executable} lacks; install nodelaunch's extra "
+            "named torch: pip install '.[torch]' in its clone"
+        )
+
+
+def _read_machine_for(spec: Spec, environ: Mapping[str, str]) -> Machine:
+    if spec.enable_elastic_training:
+        environ = {**environ, **dlts_variables(environ.get("NODELAUNCH_SYSROOT", ""))}
+    machine = read_machine(environ, spec.binds)
+    if spec.world_info or spec.is_torchrun or spec.nproc_per_node or spec.wants_rendezvous:
+        return machine  # the flags or a rendezvous say how many ranks the other nodes have
+    return machine._replace(uneven_gpus=has_uneven_gpus(environ))

@@ -1,0 +1,104 @@
+"""One running rank: its process, its output and how it ended."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import signal
+import time
+from typing import Any
+
+from nodelaunch.host.processes import Process, catches
+from nodelaunch.monitors.live import LiveRank
+from nodelaunch.output.stream import TAIL, Stream
+from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.report.outcome import RankEnd
+from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.shells import commands_of, outlives
+
+
+class Rank:
+    process: Process
+
+    def __init__(self, plan: RankPlan, out: Stream, err: Stream) -> None:
+        self.plan = plan
+        self.streams = (out, err)
+        self.end: RankEnd | None = None
+        self.sent: set[int] = set()  # the signals that we sent to stop it
+
+    def on_exit(self, code: int, usage: resource.struct_rusage, may_read_files: bool) -> None:
+        for stream in self.streams:
+            stream.drain()
+        self.end = self.state()._replace(
+            **(self._recorded_error() if code and not self.sent and may_read_files else {}),
+            code=code,
+            peak_memory=usage.ru_maxrss * 1024,
+            cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
+        )
+
+    def state(self) -> RankEnd:
+        """How it ended; for a rank that still runs, what is known so far."""
+        if self.end:
+            return self.end
+        out, err = self.streams
+        now = time.time()
+        return RankEnd(
+            rank=self.plan.rank,
+            local_rank=self.plan.local_rank,
+            host=self.plan.host,
+            pid=self.process.pid,
+            code=None,
+            time=now,
+            sent=tuple(sorted(self.sent)),
+            stderr=err.tail,
+            stderr_time=now - (time.monotonic() - err.written_at),
+            stdout=out.tail,
+            stdout_time=now - (time.monotonic() - out.written_at),
+        )
+
+    @property
+    def live(self) -> LiveRank:
+        return LiveRank(self.plan.rank, *self.process.identity, self.plan.state_file)
+
+    def last_beat(self) -> float:
+        """When it last called heartbeat(); 0 if it never has."""
+        try:
+            with open(f"{self.plan.state_file}.beat", "rb") as file:
+                return int.from_bytes(file.read(8), "little") / 1e9
+        except OSError:
+            return 0
+
+    def progress_at(self) -> float:
+        return self.last_beat() or max(stream.written_at for stream in self.streams)
+
+    def excused_at(self) -> float:
+        """When it last waited for a slow reader, or for a person at a debugger's prompt."""
+        out, err = self.streams
+        prompted = any(prompt in out.tail[-200:] for prompt in (b"(Pdb) ", b"ipdb> "))
+        return max(out.held_at, err.held_at, out.written_at if prompted else 0)
+
+    def _recorded_error(self) -> dict[str, Any]:
+        """What torch's @record has written stands in for the rank's stderr."""
+        path = self.plan.env["TORCHELASTIC_ERROR_FILE"]
+        try:
+            with open(path, "rb") as file:
+                message = json.loads(file.read(1 << 20))["message"]
+            text = message if isinstance(message, str) else message["extraInfo"]["py_callstack"]
+            return {"stderr": text.encode()[-TAIL:], "stderr_time": os.path.getmtime(path)}
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return {}
+
+    def forward(self, signum: int) -> None:
+        has_trap = outlives(self.process, signum)
+        commands = commands_of(self.process, background=not has_trap)
+        # A shell with no trap would die of the signal, and the job with it.
+        for process in [self.process, *commands] if has_trap or not commands else commands:
+            send_signal(process, signum)
+
+    def ask_to_stop(self, signum: int) -> None:
+        # Unhandled, these two would end it with no checkpoint, or with a core file.
+        if signum in (signal.SIGHUP, signal.SIGQUIT) and not catches(self.process.pid, signum):
+            signum = signal.SIGTERM
+        self.sent.add(signum)
+        send_signal(self.process, signum)

@@ -1,0 +1,51 @@
+"""How each agent of a submitted or detached job has ended, as files in that job's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Mapping
+
+from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.output.logwriter import LogWriter
+from nodelaunch.plan.task import is_inside_rank
+from nodelaunch.plan.variables import RESULT_FOLDER
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.report.runrecord import VERSION, cause_fields
+from nodelaunch.report.secrets import redact_fields
+from nodelaunch.system.files import write_json
+
+# How well a result tells the job's end. File names sort by it, as slurm/script.py expects.
+_AGREED_FAILURE, _AGREED_SUCCESS, _OWN_FAILURE, _SIGNAL = range(4)
+
+
+def leave_result(
+    writer: LogWriter, environ: Mapping[str, str], cause: Cause | None, is_agreed: bool = True
+) -> None:
+    """For the batch script and `status`. `is_agreed` says that the coordinator has decided it."""
+    if not (folder := environ.get(RESULT_FOLDER)) or is_inside_rank(environ):
+        return
+    if not cause:
+        when, status, worth = time.time(), 0, _AGREED_SUCCESS
+    else:
+        when, status, worth = (
+            cause.time,
+            cause.status,
+            _AGREED_FAILURE if is_agreed else _OWN_FAILURE,
+        )
+        worth = _SIGNAL if cause.kind == "signal" else worth
+    path = f"{folder}/result-{worth}-{when:.3f}-{status}-{os.uname().nodename}.json"
+    fields = redact_fields({"version": VERSION, "cause": cause_fields(cause)}, environ)
+    writer.run(path, lambda: write_json(path, fields))
+
+
+def first_cause(folder: str) -> Cause | None:
+    for name in list_folder(folder):
+        if name.startswith("result-") and name.endswith(".json"):
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                fields = json.loads(read_text(f"{folder}/{name}"))["cause"]
+                # Another version may have written more fields, or fewer.
+                return Cause(**{key: fields[key] for key in Cause._fields if key in fields})
+    return None

@@ -1,0 +1,100 @@
+"""The one way in which ranks are stopped, whatever the reason."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from nodelaunch.agent.rank import Rank
+from nodelaunch.host.processes import Process, catches
+from nodelaunch.report.lastwords import last_words
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.shells import commands_of, outlives
+from nodelaunch.system.tree import Tree
+
+_LOOK_EVERY = 0.02
+
+
+def stop_tree(
+    runtime: Runtime, ranks: Sequence[Rank], grace: Callable[[], float], runs_python: bool
+) -> list[Process]:
+    """Signal the ranks, give them one shared grace, then kill. Returns any survivors.
+
+    A rank's descendants are left alone until it has exited: it may need its DataLoader workers
+    to finish a checkpoint. Under --no_python, where the rank may be a shell in front of the real
+    trainer, the same holds for each of its descendants in turn; but a shell that traps the
+    signal would keep it from the trainer for ever.
+    """
+    tree, signum, began = runtime.tree, runtime.signals.stop_signal, time.monotonic()
+
+    def left() -> float:  # the grace can change, as when a signal overtakes a restart
+        return 0 if runtime.signals.hurry else began + grace() - time.monotonic()
+
+    told: set[tuple[int, int]] = set()
+
+    def tell(processes: Iterable[Process], signum: int) -> None:
+        for process in processes:
+            if process.identity not in told:
+                told.add(process.identity)
+                send_signal(process, signum)
+                send_signal(process, signal.SIGCONT)
+
+    running = {rank.process.pid: rank for rank in ranks if not rank.end}
+    # Listed first, so that what a trap goes on to run is left alone.
+    shells = [rank.process for rank in running.values() if outlives(rank.process, signum)]
+    foreground = [command for shell in shells for command in commands_of(shell, background=False)]
+    background = [command for shell in shells for command in commands_of(shell, background=True)]
+    background = [command for command in background if command not in foreground]
+    for rank in running.values():
+        rank.ask_to_stop(signum)
+    for process in tree.members():
+        if signum == signal.SIGINT and process.group in running and process.pid not in running:
+            send_signal(process, signum)  # to the whole group, as from a terminal
+        send_signal(process, signal.SIGCONT)
+    if signum != signal.SIGINT:
+        tell(foreground, signal.SIGTERM)
+
+    seen = None
+    while not tree.is_empty() and left() > 0:
+        if seen != tree.reaped:
+            seen = tree.reaped
+            tell(_orphans(tree, ranks, topmost=not runs_python), signal.SIGTERM)
+        if left() < grace() / 2:  # the trap has had its chance to pass the signal on
+            tell(background, signal.SIGTERM)
+        _end_fataled(ranks)
+        tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
+
+    for rank in ranks:
+        if not rank.end:
+            rank.sent.add(signal.SIGKILL)
+    return tree.kill()
+
+
+def _end_fataled(ranks: Sequence[Rank]) -> None:
+    """A rank that a lost peer has brought down takes a second to free torch's modules. Python
+    drops its signal handlers before that, and after its threads and atexit handlers have ended:
+    from then on the rank can save nothing, and a second SIGTERM ends it.
+    """
+    for rank in ranks:
+        if not rank.end and last_words(rank.streams[1].tail).lost_peer:
+            pid = rank.process.pid
+            if not (catches(pid, signal.SIGTERM) or catches(pid, signal.SIGINT)):
+                rank.ask_to_stop(signal.SIGTERM)
+
+
+def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
+    """The processes that no running rank can still need."""
+    running = {rank.process.pid for rank in ranks if not rank.end}
+    ended = {rank.process.pid for rank in ranks if rank.end}
+    found: dict[int, Process] = {}
+    for process in tree.members(without=running):
+        if process.parent == os.getpid():
+            # A daemon that left its group could be any rank's, so it waits for the last one.
+            if not running or process.group in ended:
+                found[process.pid] = process
+        elif process.parent in found and not topmost:
+            found[process.pid] = process
+    return list(found.values())

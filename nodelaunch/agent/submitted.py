@@ -1,0 +1,48 @@
+"""A submitted job that goes on without a node. srun waits for every node, and the first one takes
+srun and the batch script with it. So the agents see to the log, the status and the allocation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from nodelaunch.agent.agent import Agent
+from nodelaunch.agent.job import NodeJob
+from nodelaunch.host.asking import ask
+from nodelaunch.output.console import PATIENCE
+from nodelaunch.plan.variables import JOB_LOG, RESULT_FOLDER
+from nodelaunch.protocol.commands import Finish, Heartbeat, Order, Prepare
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.files import write_json
+from nodelaunch.transport.link import Link, OnOrder
+
+
+def run_past_lost_nodes(job: NodeJob, runtime: Runtime, connect: Callable[[OnOrder], Link]) -> int:
+    environ, console = job.machine.environ, runtime.console
+    log = [environ[JOB_LOG]] if JOB_LOG in environ else []
+
+    def watch(on_order: OnOrder, order: Order) -> None:
+        if (
+            isinstance(order.command, Heartbeat | Prepare | Finish)
+            and 0 in order.command.lost
+            and log
+        ):
+            with contextlib.suppress(OSError):
+                console.divert(log.pop())
+        on_order(order)
+
+    agent = Agent(job, runtime, lambda on_order: connect(lambda order: watch(on_order, order)))
+    status, finish = agent.run(), agent.state.finish
+    # With no node to spare, the verdict is Slurm's: it may requeue the job.
+    can_do_without = (job.rendezvous.agents or 0) > job.rendezvous.min_nodes
+    if finish and finish.lost and finish.speaker == agent.state.agent and can_do_without:
+        console.flush(PATIENCE)
+        target = f"--signal=KILL {environ['SLURM_JOB_ID']}.{environ['SLURM_STEP_ID']}".split()
+        if 0 in finish.lost:
+            write_json(f"{environ[RESULT_FOLDER]}/released", True)
+            write_json(f"{environ[RESULT_FOLDER]}/status", status)
+            task = [environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+            target = ["_".join(filter(None, task)) or environ["SLURM_JOB_ID"]]
+        ask(["scancel", *target], environ)
+    return status

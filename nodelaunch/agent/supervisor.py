@@ -1,0 +1,219 @@
+"""One attempt: start a plan's ranks, wait for a reason to end, and leave nothing running."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import resource
+import signal
+import time
+from collections.abc import Callable
+
+from nodelaunch.agent.job import NodeJob
+from nodelaunch.agent.journal import Journal
+from nodelaunch.agent.rank import Rank
+from nodelaunch.agent.standby import Standby
+from nodelaunch.agent.standbys import Standbys
+from nodelaunch.agent.starting import rank_environment, reset_state, start_program
+from nodelaunch.agent.stopping import stop_tree
+from nodelaunch.agent.wiring import Wiring
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.memory import read_memory
+from nodelaunch.plan.ranks import Plan, RankPlan
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.report.blame import blame, blame_stuck, time_to_await_cause
+from nodelaunch.report.explain import Evidence, explain
+from nodelaunch.report.outcome import Outcome
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.loop import never
+from nodelaunch.system.ports import is_taken
+from nodelaunch.system.spawn import reserved_descriptors
+
+_LEAD = 0.1
+
+
+class Supervisor:
+    """Call `start`, `await_end` and `stop`, in that order."""
+
+    def __init__(
+        self,
+        job: NodeJob,
+        runtime: Runtime,
+        journal: Journal,
+        standbys: Standbys,
+        plan: Plan,
+        interruption: Callable[[], Cause | None],
+    ) -> None:
+        """`interruption` gives the coordinator's reason to end the attempt, once there is one."""
+        self._job, self._runtime, self._journal, self._standbys = job, runtime, journal, standbys
+        self._plan, self._interruption = plan, interruption
+        self._wiring = Wiring(job, runtime)
+        self.ranks: list[Rank] = []
+        self._unstarted = collections.deque(plan.ranks)
+        self._running = self._warm = 0
+        self._failed = False
+        self._cannot_start: Cause | None = None
+        self._interrupted: Cause | None = None
+        self._outcome = Outcome(None, (), (), time.time(), 0, plan.attempt.number)
+        self._memory_before = read_memory()
+
+    def start(self) -> None:
+        self._journal.planned(self._plan)
+        self._start_ranks(lambda: self._standbys.prepare(self._plan.ranks, self._reason_to_stop))
+
+    def await_end(self, last: Outcome | None) -> Cause | None:
+        """Returns this node's own cause, if any. `last` is the attempt that this recovers from."""
+        self._supervise(last, launched=time.time())
+        noticed, progress = time.time(), max((r.progress_at() for r in self.ranks), default=0)
+        last_progress = progress and noticed - (time.monotonic() - progress)
+        self._standbys.catch_up()
+        memory_before = self._standbys.without_own_kills(self._memory_before)
+        evidence = Evidence(self._plan.world, memory_before, read_memory())
+        if self._failed:
+            self._await_true_cause()
+        elif not self._reason_to_stop():
+            self._let_leftovers_finish()
+        reason, own = self._reason_to_stop(), self._find_own_cause(evidence)
+        self._outcome = self._outcome._replace(
+            cause=own or reason,
+            last_progress=last_progress,
+            noticed=noticed,
+            failed=max(own.time, self._outcome.started) if own and own.kind == "rank" else noticed,
+        )
+        return own
+
+    def stop(self, grace: Callable[[], float]) -> Outcome:
+        self._wiring.keep_moving()
+        survivors = stop_tree(self._runtime, self.ranks, grace, self._job.spec.runs_python)
+        self._wiring.close()
+        return self._outcome._replace(
+            ranks=tuple(rank.state() for rank in self.ranks),
+            survivors=tuple(survivors),
+            ended=time.time(),
+            first_output=self._wiring.first_output,
+        )
+
+    def _find_own_cause(self, evidence: Evidence) -> Cause | None:
+        ends, own, other = [rank.state() for rank in self.ranks], None, self._interrupted
+        if self._cannot_start or self._runtime.signals.stop:
+            return self._cannot_start
+        if self._failed:
+            own = blame(ends)
+        elif other and other.secondhand and other.kind != "rank":  # the coordinator was lost
+            return other
+        elif other and other.secondhand:  # the victims may all be on other nodes
+            own = blame_stuck(ends, other)
+        return explain(own, ends, evidence) if own and own is not other else None
+
+    def _reason_to_stop(self) -> Cause | None:
+        self._interrupted = self._interrupted or self._interruption()
+        return self._cannot_start or self._runtime.signals.stop or self._interrupted
+
+    def _must_end(self) -> bool:
+        return bool(
+            self._reason_to_stop() or self._failed or not (self._running or self._unstarted)
+        )
+
+    def _start_ranks(self, prepare: Callable[[], object] = never) -> None:
+        try:
+            with reserved_descriptors():
+                prepare()
+                while self._unstarted:
+                    self._runtime.loop.step()  # thousands of starts must not hold up a signal
+                    if self._must_end():
+                        break
+                    self._start_rank(self._unstarted.popleft())
+        except LaunchError as error:
+            self._cannot_start = Cause.now("launch", error.status, str(error))
+        except OSError as error:
+            why = f"cannot start local rank {len(self.ranks)}: {error.strerror}"
+            hint = "check the limits on processes and open files (ulimit -u, ulimit -n)"
+            self._cannot_start = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
+        self._job.describe(self._runtime.launchers, [rank.live for rank in self.ranks])
+
+    def _start_rank(self, plan: RankPlan) -> None:
+        job, standby = self._job, self._standbys.take(plan)
+        reset_state(job.spec, plan)
+        settings = ["record"] * self._standbys.enabled
+        environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
+        with contextlib.ExitStack() as closing:
+            rank, stdio = self._wiring.connect(plan, closing, standby.outputs if standby else None)
+            start = standby.promote if standby else start_program
+            self._adopt(rank, start(plan, environ, stdio), standby)
+        if standby and plan.rank == 0 and self._unstarted and self._standbys.has_torch(standby):
+            self._give_lead(int(plan.env["MASTER_PORT"]))
+
+    def _give_lead(self, port: int) -> None:
+        """A rank that comes before rank 0's store listens sleeps for about a second, which is
+        several times the rest of a warm restart.
+        """
+        deadline = time.monotonic() + _LEAD
+        while time.monotonic() < deadline and not is_taken(port):
+            self._runtime.loop.step(time.monotonic() + 0.002)
+
+    def _adopt(self, rank: Rank, pid: int, standby: Standby | None) -> None:
+        runtime = self._runtime
+
+        def on_exit(code: int, usage: resource.struct_rusage) -> None:
+            self._running -= 1
+            if standby:
+                standby.line.read()
+            if standby and not standby.is_rank and not rank.sent:  # no failure of the job's
+                self.ranks.remove(rank)
+                self._unstarted.append(rank.plan)
+                self._warm -= 1
+                return
+            rank.on_exit(code, usage, may_read_files=not runtime.writer.is_silent_for(1))
+            self._journal.rank_ended(rank.state())
+            self._failed |= code != 0 and not rank.sent
+
+        rank.process = runtime.tree.adopt(pid, on_exit)
+        self.ranks.append(rank)
+        self._running += 1
+        self._warm += bool(standby)
+        self._journal.note("start", rank=rank.plan.rank, pid=pid, warm=bool(standby))
+        runtime.console.debug(f"rank {rank.plan.rank} is pid {pid}")
+        if runtime.signals.suspended:
+            send_signal(rank.process, signal.SIGSTOP)
+
+    def _supervise(self, last: Outcome | None, launched: float) -> None:
+        import shutil  # noqa: F401  # for the clean-up: now it delays neither the ranks nor the exit
+
+        wiring = self._wiring
+
+        def has_work() -> object:
+            return self._must_end() or self._unstarted or (last and wiring.first_output)
+
+        while True:
+            if last and (wiring.first_output or self._must_end()):
+                self._journal.recovered(last, self._plan, launched, wiring.first_output, self._warm)
+                last = None
+            if self._must_end():
+                break
+            if self._unstarted:
+                self._start_ranks()
+            ended = {rank.plan.local_rank for rank in self.ranks if rank.end}
+            self._runtime.loop.run_until(
+                has_work, self._standbys.tend(self._plan, ended, self._must_end)
+            )
+
+    def _await_true_cause(self) -> None:
+        """The first rank to exit may be a victim. Stopping the rest now would hide the cause."""
+        began = time.monotonic()
+        while not self._reason_to_stop():
+            ranks = [rank.state() for rank in self.ranks]
+            left = began + time_to_await_cause(ranks, self._job.has_peers) - time.monotonic()
+            if left <= 0:
+                return
+            self._runtime.tree.await_change(left, unless=self._reason_to_stop)
+
+    def _let_leftovers_finish(self) -> None:
+        runtime = self._runtime
+        deadline = time.monotonic() + self._job.spec.linger
+        while not runtime.tree.is_empty() and not self._reason_to_stop():
+            if time.monotonic() >= deadline:
+                left = ", ".join(f"{p.name} (pid {p.pid})" for p in runtime.tree.members()[:8])
+                runtime.console.info(f"stopping what the ranks left behind: {left}")
+                return
+            runtime.tree.await_change(deadline - time.monotonic(), unless=self._reason_to_stop)

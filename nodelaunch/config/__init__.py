@@ -1,0 +1,1 @@
+"""Flags and typed files, read into specs. Nothing here does I/O."""

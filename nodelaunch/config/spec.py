@@ -1,0 +1,392 @@
+"""The agent's flags. Each is declared here and nowhere else."""
+
+from __future__ import annotations
+
+from nodelaunch.config import values
+from nodelaunch.config.limits import MAX_LOCAL_RANKS, MAX_NODES
+from nodelaunch.config.options import Group, Options
+from nodelaunch.config.ranges import parse_ranges
+from nodelaunch.config.values import integer, nonempty, one_of, seconds
+from nodelaunch.errors import LaunchError
+
+LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+
+_world = Group("Ranks and nodes")
+_program = Group("The program")
+_placement = Group("Devices and cores")
+_output = Group("Output and logs")
+_hangs = Group("Hangs")
+_stopping = Group("Stopping")
+_restarts = Group("Restarts")
+_rendezvous = Group("Elastic mode")
+_idle = Group("Accepted for torchrun's sake, with no effect")
+
+
+class Spec(Options):
+    """What the user asked one agent to do. `words` is the script and its arguments."""
+
+    nproc_per_node = _world.value(
+        "N",
+        values.process_count,
+        None,
+        "Ranks on this node: a number, gpu, cpu or auto. Default: one for each visible GPU, "
+        "or one with --nnodes, --standalone or an --rdzv flag.",
+        aliases=["--nproc"],
+        pet=True,
+    )
+    nnodes = _world.value(
+        "N",
+        values.node_range,
+        None,
+        "The number of nodes; MIN:MAX makes the job elastic.",
+        aliases=["--nnode"],
+        pet=True,
+    )
+    standalone = _world.switch("One node, on a free port, whatever surrounds it.", pet=True)
+    world_info = _world.value(
+        "BASE64", values.unless_none, None, "DeepSpeed's map of the job: JSON {host: [device ids]}."
+    )
+    node_rank = _world.value("N", integer(0, MAX_NODES - 1), 0, "This node's index.", pet=True)
+    master_addr = _world.value(
+        "HOST", values.address, "127.0.0.1", "Where rank 0 can be reached.", pet=True
+    )
+    master_port = _world.value(
+        "PORT",
+        integer(0, 65_535),
+        None,
+        "The port of rank 0's store. Default: a free one on one node, 29500 on several.",
+        pet=True,
+    )
+    role = _world.value("NAME", str, "default", "The ranks' ROLE_NAME.", pet=True)
+    dry_run = _world.switch("Show what would run where, and start nothing.")
+    json = _world.switch("Print as JSON: the plan of --dry_run, or a submitted job.")
+
+    module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
+    no_python = _program.switch("Run the script itself, as a program.", pet=True)
+    run_path = _program.switch("Run the script with Python, even with --no_python.", pet=True)
+    no_local_rank = _program.switch(
+        "Do not pass --local_rank=N to the script.", aliases=["--use_env"]
+    )
+
+    gpus_per_rank = _placement.value(
+        "K", integer(1, MAX_LOCAL_RANKS), None, "Give each rank K GPUs, in NODELAUNCH_DEVICES."
+    )
+    virtual_local_rank = _placement.switch(
+        "Show each rank only its own GPUs, with LOCAL_RANK=0.", pet=True
+    )
+    bind_cores_to_rank = _placement.switch("Give each rank physical cores of its own.")
+    bind_core_list = _placement.value(
+        "LIST", parse_ranges, None, "Bind to these CPUs only, such as 0-3,8."
+    )
+    numa_binding = _placement.value(
+        "MODE",
+        one_of("node", "socket", "exclusive", "core-complex"),
+        None,
+        "Bind each rank beside its GPU: node, socket, exclusive or core-complex.",
+        pet=True,
+    )
+    no_smt = _placement.switch("When binding, use one hardware thread of each core.")
+    no_memory_binding = _placement.switch("When binding, leave memory unbound.")
+
+    log_dir = _output.value(
+        "DIR", str, None, "Keep each rank's output, and the run record, under DIR.", pet=True
+    )
+    redirects = _output.value(
+        "STREAMS",
+        values.stream_choice,
+        None,
+        "Send these to files only: 1 stdout, 2 stderr, 3 both; or by local rank, 0:1,1:3.",
+        aliases=["-r"],
+        pet=True,
+    )
+    tee = _output.value(
+        "STREAMS",
+        values.stream_choice,
+        None,
+        "Send these to files, and with a prefix to the console. Alone, it means both.",
+        aliases=["-t"],
+        bare="3",
+        pet=True,
+    )
+    enable_each_rank_log = _output.value(
+        "DIR", values.unless_none, None, "Send each rank's output to DIR/<time>_rank<N>.log only."
+    )
+    log_prefix = _output.value(
+        "TEMPLATE",
+        values.prefix_template,
+        None,
+        "Start each console line so: ${host}, ${rank}, ${local_rank}, ${role_name}, ${time}.",
+        variables=["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"],
+    )
+    ranks_filter = _output.value(
+        "RANKS", values.rank_set, None, "Show only these ranks on the console, such as 0,last."
+    )
+    local_ranks_filter = _output.value(
+        "RANKS", values.rank_set, None, "The same by local rank, on every node.", pet=True
+    )
+    duplicate_stdout_filters = _output.value(
+        "A,B", values.needles, None, "Copy lines with A or B to filtered_stdout.log.", pet=True
+    )
+    duplicate_stderr_filters = _output.value(
+        "A,B", values.needles, None, "Copy lines with A or B to filtered_stderr.log.", pet=True
+    )
+    log_max_size = _output.value("SIZE", values.size, None, "Rotate log files at this size: 100M.")
+    log_keep = _output.value(
+        "N", integer(0, 10**9), None, "Keep only N rotated pieces of each file. Default: all."
+    )
+    stdin_rank = _output.value(
+        "RANK", values.rank_or_none, 0, "The rank that has stdin, or none. Default: 0."
+    )
+    log_level = _output.value(
+        "LEVEL", one_of(*LOG_LEVELS), "info", f"The launcher's own words: {', '.join(LOG_LEVELS)}."
+    )
+    quiet = _output.switch("The same as --log_level error.", aliases=["-q"])
+
+    hang_timeout = _hangs.value(
+        "SECONDS", seconds, 0.0, "After so long without progress, show stacks and exit 124."
+    )
+    first_progress_timeout = _hangs.value(
+        "SECONDS", seconds, 0.0, "The same, until the first progress. Default: --hang_timeout."
+    )
+    no_stack_hook = _hangs.switch(
+        "Put nothing into the ranks: no standbys, and stacks need py-spy."
+    )
+
+    grace = _stopping.value(
+        "SECONDS",
+        seconds,
+        30.0,
+        "How long the ranks have between the stop signal and SIGKILL.",
+        aliases=["--shutdown_timeout"],
+        variables=["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
+    )
+    linger = _stopping.value(
+        "SECONDS", seconds, 2.0, "How long leftovers may run on after every rank has succeeded."
+    )
+    save_pid = _stopping.value(
+        "N",
+        values.pid_or_own,
+        0,
+        "Keep the launcher's pid in /tmp/N.deepspeed while it runs. Alone, N is the command's pid.",
+        bare="own",
+    )
+    signals_to_handle = _stopping.value(
+        "LIST",
+        values.signal_numbers,
+        frozenset[int](),
+        "More signals that are forwarded and then stop the job, as SIGTERM does.",
+        pet=True,
+    )
+
+    max_restarts = _restarts.value(
+        "N", integer(0, 10**9), None, "Start all ranks again after a failure or a hang.", pet=True
+    )
+    restart_window = _restarts.value(
+        "SECONDS", seconds, 0.0, "Count only the restarts of this last period against that budget."
+    )
+    restart_grace = _restarts.value("SECONDS", seconds, 5.0, "--grace, before a restart.")
+    restart_backoff = _restarts.value(
+        "SECONDS", seconds, 30.0, "The longest pause for a job that keeps failing at its start."
+    )
+    no_restart_codes = _restarts.value(
+        "LIST", parse_ranges, None, "Exit statuses that end the job for good, such as 2,64-78."
+    )
+    gpu_free_timeout = _restarts.value(
+        "SECONDS", seconds, 60.0, "How long a restart waits for the old ranks' GPU memory."
+    )
+    no_standby = _restarts.switch("Keep no standby processes, which import ahead of a restart.")
+    preload = _restarts.value(
+        "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
+    )
+
+    rdzv_backend = _rendezvous.value(
+        "NAME",
+        nonempty,
+        "static",
+        "c10d, static, etcd-v2, or a backend registered with torch.",
+        pet=True,
+    )
+    rdzv_endpoint = _rendezvous.value(
+        "HOST:PORT", values.endpoint, None, "Where the nodes meet.", pet=True
+    )
+    rdzv_id = _rendezvous.value(
+        "ID", nonempty, None, "The job's name, the same on every node.", pet=True
+    )
+    rdzv_conf = _rendezvous.value(
+        "K=V,...",
+        values.settings,
+        None,
+        "Timeouts, such as join_timeout=900, and the backend's settings.",
+        pet=True,
+    )
+    local_addr = _rendezvous.value(
+        "HOST", values.address, None, "The address at which peers reach this node.", pet=True
+    )
+
+    enable_elastic_training = _rendezvous.switch(
+        "DeepSpeed's elastic mode: meet at the master's address and port, with 100 restarts."
+    )
+    min_elastic_nodes = _rendezvous.value(
+        "N", integer(-1, MAX_NODES), None, "With it: the fewest nodes. Default: 1."
+    )
+    max_elastic_nodes = _rendezvous.value(
+        "N", integer(-1, MAX_NODES), None, "With it: the most nodes. Default: all."
+    )
+    node_unit = _rendezvous.value("K", integer(1, MAX_NODES), 1, "Keep the nodes a multiple of K.")
+    no_grow = _rendezvous.switch("Never stop running ranks just to add a node.")
+    grow_cooldown = _rendezvous.value("SECONDS", seconds, 60.0, "The least time between growths.")
+    max_node_drops = _rendezvous.value(
+        "N",
+        integer(0, 10**6),
+        3,
+        "Keep out a host that drops out N times in an hour; 0 never does.",
+    )
+    health_check = _rendezvous.value(
+        "CMD", nonempty, None, "A shell command that this node must pass before each round."
+    )
+    health_check_timeout = _rendezvous.value("SECONDS", seconds, 300.0, "Its time limit.")
+
+    monitor_interval = _idle.value("SECONDS", seconds, None, "Nothing is polled.", pet=True)
+    start_method = _idle.value(
+        "NAME", one_of("spawn", "fork", "forkserver"), None, "Ranks are programs.", pet=True
+    )
+    event_log_handler = _idle.value("null", values.null_handler, None, "See --log_dir.", pet=True)
+    logs_specs = _idle.value("default", values.default_logs_specs, None, "See --log_dir.", pet=True)
+
+    @property
+    def verbosity(self) -> str:
+        return "error" if self.quiet else self.log_level
+
+    @property
+    def restarts(self) -> int:
+        default = 100 if self.enable_elastic_training else 0
+        return default if self.max_restarts is None else self.max_restarts
+
+    @property
+    def role_name(self) -> str:
+        return "trainer" if self.enable_elastic_training and "role" not in self.given else self.role
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.enable_elastic_training or bool(self.nnodes and self.nnodes[0] < self.nnodes[1])
+
+    @property
+    def may_gain_nodes(self) -> bool:
+        """Whether DeepSpeed's elastic flags allow for several, whatever --world_info names."""
+        bounds = (self.min_elastic_nodes or 0, self.max_elastic_nodes or 0)
+        return self.enable_elastic_training and max(bounds) > 1
+
+    @property
+    def recovers(self) -> bool:
+        """Whether the job can outlive a failed rank or a lost node."""
+        return bool(self.restarts) or self.is_elastic
+
+    @property
+    def wants_standbys(self) -> bool:
+        is_held = self.runs_python and not self.has_python_options  # -I or -S would skip the hook
+        return self.recovers and is_held and not (self.no_standby or self.no_stack_hook)
+
+    @property
+    def wants_rendezvous(self) -> bool:
+        """Whether its nodes meet, if there are several."""
+        return self.recovers or self.rdzv_backend != "static"
+
+    @property
+    def passes_local_rank(self) -> bool:
+        return bool(self.world_info) and not (self.no_local_rank or self.is_elastic)
+
+    @property
+    def splits_streams(self) -> bool:
+        return any(any(choice.values()) for choice in (self.tee, self.redirects) if choice)
+
+    @property
+    def needs_log_folder(self) -> bool:
+        """Even if no --log_dir names one."""
+        duplicates = bool(self.duplicate_stdout_filters or self.duplicate_stderr_filters)
+        return duplicates or (self.splits_streams and not self.enable_each_rank_log)
+
+    @property
+    def watches_for_hangs(self) -> bool:
+        return bool(self.hang_timeout or self.first_progress_timeout)
+
+    @property
+    def is_torchrun(self) -> bool:
+        """Whether the world is described in torchrun's terms, with torchrun's defaults."""
+        return bool(self.nnodes or self.standalone) or any(n[:5] == "rdzv_" for n in self.given)
+
+    @property
+    def is_job_file(self) -> bool:
+        return self.words[0].lower().endswith(".toml")
+
+    @property
+    def runs_python(self) -> bool:
+        return self.run_path or not self.no_python
+
+    @property
+    def has_python_options(self) -> bool:
+        """As in: nodelaunch -- -c CODE."""
+        return self.runs_python and self.words[0].startswith("-")
+
+    @property
+    def runs_file(self) -> bool:
+        """Whether the first word is the path of a Python script."""
+        return self.runs_python and not (self.module or self.has_python_options)
+
+    @property
+    def binds(self) -> bool:
+        return bool(self.bind_cores_to_rank or self.bind_core_list or self.numa_binding)
+
+    def idle_flags(self, has_rendezvous: bool) -> list[str]:
+        """Those that were given and change nothing."""
+        declared = self.declared()
+        idle = {name for name in self.given if declared[name].group == _idle.title}
+        if not has_rendezvous:
+            idle |= {"rdzv_conf", "local_addr", "node_unit", "no_grow", "grow_cooldown"}
+            idle |= {"max_node_drops"}
+        if not self.enable_elastic_training:
+            idle |= {"min_elastic_nodes", "max_elastic_nodes"}
+        if not has_rendezvous and (self.rdzv_backend != "static" or self.standalone):
+            idle |= {"rdzv_backend", "rdzv_endpoint"}
+        elif self.rdzv_endpoint:
+            idle |= {"master_addr", "master_port"} if self.rdzv_endpoint[1] else {"master_addr"}
+        if not self.binds:
+            idle |= {"no_smt", "no_memory_binding"}
+        if not (self.restarts or has_rendezvous):
+            idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
+        if not self.recovers:
+            idle.add("no_standby")
+        if not self.log_max_size:
+            idle.add("log_keep")
+        if not (self.log_dir or self.enable_each_rank_log or self.needs_log_folder):
+            idle.add("log_max_size")
+        return [f"--{name}" for name in self.given if name in idle]
+
+    def check(self) -> None:
+        """Refuse flags that contradict each other."""
+        if not self.words:
+            raise LaunchError("no script given; try: nodelaunch --nproc_per_node 2 train.py")
+        for first, second, why in _CONFLICTS:
+            if self.parsed.get(first) and self.parsed.get(second):
+                raise LaunchError(
+                    f"{self.spelled(first)} and {self.spelled(second)} {why}; drop one"
+                )
+        if self.preload and self.has_python_options:
+            raise LaunchError("--preload needs a script or --module, and no options for Python")
+        self._check_json()
+        most = self.nnodes[1] if self.nnodes else 1
+        if self.standalone and most > 1:
+            raise LaunchError(f"--standalone is one node, but --nnodes allows {most}; drop one")
+
+    def _check_json(self) -> None:
+        if self.json and not self.dry_run:
+            raise LaunchError("--json shows a plan; add --dry_run")
+
+
+_CONFLICTS = (
+    ("module", "no_python", "exclude each other"),
+    ("preload", "no_python", "exclude each other, as only Python ranks can be forked"),
+    ("module", "run_path", "exclude each other"),
+    ("world_info", "nproc_per_node", "both set the number of ranks"),
+    ("world_info", "standalone", "both set the number of nodes"),
+    ("bind_cores_to_rank", "numa_binding", "are two ways to bind"),
+)

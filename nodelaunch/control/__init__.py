@@ -1,0 +1,1 @@
+"""The coordinator and its policies. Nothing here does I/O or reads a clock."""

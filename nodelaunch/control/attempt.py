@@ -1,0 +1,43 @@
+"""One attempt as the coordinator sees it: who still runs, and which cause came first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nodelaunch.protocol.cause import Cause
+
+
+class Attempt:
+    def __init__(self, members: Iterable[str], began: float) -> None:
+        self.members, self.began = tuple(members), began
+        self.running = set(self.members)  # until each has stopped or is lost
+        self.stopping: set[str] = set()
+        self.has_failed = False  # on any node. If none, a cause came too late to matter
+        self.cause: Cause | None = None
+        self.is_orderly = False  # the cause leaves the ranks able to save
+        self.lost_a_node = False  # before it knew of any cause, so its loss may be behind them all
+        self.dropped: dict[str, bool] = {}  # who has dropped out, and whether in silence
+        self._key = (3, 0.0)
+
+    def consider(self, cause: Cause, began: float, is_orderly: bool = False) -> None:
+        """A cause of its own comes before a lost coordinator, and that before a lost peer. Among
+        equals the one that began first: the time of its arrival, less the age that its agent gave.
+        """
+        key = (cause.secondhand * (1 + cause.is_failure), began)
+        if key < self._key:
+            self.cause, self.is_orderly, self._key = cause, is_orderly, key
+
+    def stopped(self, agent: str, succeeded: bool) -> None:
+        self.running.discard(agent)
+        self.has_failed |= not succeeded
+
+    def lose(self, agent: str, cause: Cause, now: float, is_silent: bool) -> None:
+        self.lost_a_node |= agent not in self.stopping
+        self.dropped.setdefault(agent, is_silent)
+        self.consider(cause, now)
+        self.stopped(agent, False)
+
+    def to_blame(self) -> list[str]:
+        """When most fall silent at once, it is the coordinator that was cut off."""
+        is_outage = 2 * sum(self.dropped.values()) > len(self.members)
+        return [agent for agent, is_silent in self.dropped.items() if not (is_silent and is_outage)]

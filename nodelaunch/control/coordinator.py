@@ -1,0 +1,423 @@
+"""The one place where a job's decisions are made. docs/architecture.md draws its states.
+
+Any order may be lost or repeated. The one that holds is sent again with each tick.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nodelaunch.config.spec import Spec
+from nodelaunch.control.attempt import Attempt
+from nodelaunch.control.hangs import Inquiry, overdue
+from nodelaunch.control.restarts import Budget
+from nodelaunch.control.roster import Roster
+from nodelaunch.errors import HANG, LAUNCH_FAILED, USAGE
+from nodelaunch.plan.rendezvous import Rendezvous
+from nodelaunch.protocol import commands as do
+from nodelaunch.protocol import events as on
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.evidence import Progress
+from nodelaunch.report.hang import describe_stacks
+from nodelaunch.report.hosts import name_hosts
+
+_NAMED_AFTER = 10.0  # seconds of silence
+_FIRST = do.Summary()
+
+
+class Coordinator:
+    def __init__(
+        self,
+        spec: Spec,
+        rendezvous: Rendezvous,
+        now: float,
+        wall_time: float,
+        term: int = 1,
+        summary: do.Summary = _FIRST,
+        predecessor: str = "",
+    ) -> None:
+        """`now` is on any steady clock, here and in `handle`. A successor gets the last `summary`,
+        and the agent on whose node the last coordinator fell silent.
+        """
+        self._spec, self._rendezvous, self._term = spec, rendezvous, term
+        self._now = self._ticked_at = self._forming_since = summary.clock
+        self._offset, self._epoch = summary.clock - now, wall_time - summary.clock
+        self._roster = roster = Roster(spec, rendezvous, self._now)
+        self._budget = Budget(spec, summary.restarts, summary.failures)
+        self._number, self._members = summary.attempt, summary.members
+        self._attempt = Attempt(summary.members, summary.began) if summary.is_running else None
+        self._standing = summary.standing
+        self._unstarted: dict[str, do.Start] = {}
+        self._progress: dict[str, Progress] = {}
+        self._inquiry: Inquiry | None = None
+        self._serials: dict[str, int] = {}
+        self._refused: dict[str, Cause] = {}
+        self._halt: on.StopAsked | None = None
+        self._departure: Cause | None = None  # of the agent whose loss left too few
+        self._grown_at, self._serial = -math.inf, 0
+        self._decisions: list[do.Decision] = []
+
+        roster.drops = list(summary.drops)
+        for agent, host, node_rank in summary.agents:
+            roster.add(agent, on.Joined(host, node_rank), self._now)
+        for agent in summary.gone:
+            roster.remove(agent)
+        if predecessor in roster.silence:
+            roster.silence[predecessor] = rendezvous.lost_after
+        if self._attempt and isinstance(stop := summary.standing, do.Stop):
+            self._attempt.consider(stop.cause, -math.inf, stop.is_patient)
+
+    @property
+    def finish(self) -> do.Finish | None:
+        return self._standing if isinstance(self._standing, do.Finish) else None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the job has finished, and every agent has exited or is lost."""
+        return bool(self.finish) and self._roster.lost.issuperset(self._roster.silence)
+
+    def handle(self, event: on.Event, now: float) -> list[do.Decision]:
+        self._now = now + self._offset
+        match event:
+            case on.Report(agent, serial, told) if serial > self._serials.get(agent, 0):
+                self._serials[agent] = serial
+                self._on_report(agent, told)
+            case on.Tick():
+                self._on_tick()
+            case on.Heard(agent) if agent in self._roster.silence:
+                self._hear(agent)
+            case on.LinkLost(agent, host, why):
+                self._on_link_lost(agent, self._cause(f"{host} is lost: {why}"))
+            case on.StopAsked(cause) if not self._halt:
+                self._halt = event
+                if self._attempt:
+                    self._attempt.consider(cause, self._now)
+            case on.SignalAsked(signal):
+                self._send(do.Signal(signal))
+            case on.StacksAsked():
+                self._inquire().is_for_user = True
+        self._advance()
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    # What agents report
+
+    def _on_report(self, agent: str, event: on.AgentEvent) -> None:
+        roster = self._roster
+        if isinstance(event, on.Joined) and agent not in self._refused:
+            self._admit(agent, event)
+        if agent in roster.silence:
+            self._hear(agent)
+        if agent in self._refused:
+            self._send(do.Refuse(self._refused[agent]), agent)
+        if agent not in roster.silence:
+            return
+        match event:
+            case on.Beat(progress):
+                self._note_progress(agent, progress)
+            case on.Collected(request, stacks, progress):
+                self._note_progress(agent, progress)
+                if self._inquiry and self._inquiry.number == request:
+                    self._inquiry.stacks += stacks
+                    self._inquiry.awaited.discard(agent)
+            case on.Leaving(cause):
+                self._on_leaving(agent, cause)
+            case on.Exited():
+                self._forget(agent, self._cause(f"{roster.agents[agent].host} has left"))
+            case on.Joined():
+                pass
+            case _ if event.attempt == self._number:
+                self._on_state(agent, event)
+
+    def _admit(self, agent: str, joined: on.Joined) -> None:
+        roster, limits = self._roster, self._rendezvous.limits(self._spec)
+        if joined.limits != limits:
+            form = "{}:{} nodes, --node_unit {} and --max_restarts {}".format
+            problem = f"the job has {form(*limits)}, but this node {form(*joined.limits)}"
+            why = f"{problem}; give every node the same flags"
+            self._refused[agent] = self._cause(why, "launch", USAGE)
+        elif agent not in roster.agents and (why := roster.refusal(joined.host, self._now)):
+            self._refused[agent] = self._cause(why, "launch")
+        elif agent not in roster.gone:
+            roster.add(agent, joined, self._now)
+
+    def _on_state(self, agent: str, event: on.State) -> None:
+        attempt = self._attempt
+        if attempt and agent in attempt.running:
+            self._unstarted.pop(agent, None)
+            if isinstance(event, on.Ready | on.Unfit):  # its Start went down with a predecessor
+                cause = self._cause("the coordinator changed while the attempt was starting")
+                attempt.consider(cause._replace(secondhand=True), self._now)
+            if isinstance(event, on.Stopping | on.Stopped):
+                attempt.stopping.add(agent)
+                if event.cause:
+                    attempt.consider(event.cause, self._now - event.age)
+            if isinstance(event, on.Stopped):
+                attempt.stopped(agent, event.succeeded)
+        elif isinstance(event, on.Ready):
+            self._roster.answer(agent, event.port, self._now)
+        elif isinstance(event, on.Unfit):
+            self._roster.answer(agent, None, self._now)
+            if not (self._rendezvous.assigns_ranks or self.finish):
+                self._finish(self._cause(event.problem, "launch"))
+
+    def _note_progress(self, agent: str, progress: Progress | None) -> None:
+        if progress and progress.attempt == self._number:
+            self._progress[agent] = progress
+
+    # Agents that go, and come back
+
+    def _on_leaving(self, agent: str, reason: Cause) -> None:
+        """It stays a member until it has stopped: its ranks may be writing a checkpoint."""
+        host = self._roster.agents[agent].host
+        if self._rendezvous.agents == 1:
+            cause = reason
+        elif self._rendezvous.agents:
+            cause = reason._replace(summary=f"the agent on {host} has ended: {reason.summary}")
+        else:
+            cause = self._cause(f"{host} has left: {reason.summary}")
+        self._remove(agent, cause)
+        if self._attempt and agent in self._attempt.running:
+            self._attempt.dropped[agent] = False
+            self._attempt.consider(cause._replace(kind="membership"), self._now, is_orderly=True)
+
+    def _on_link_lost(self, agent: str, cause: Cause) -> None:
+        roster = self._roster
+        if agent not in roster.gone and agent not in roster.lost:
+            self._decisions.append(do.Notice("warning", cause.summary))
+        self._forget(agent, cause)
+
+    def _forget(self, agent: str, cause: Cause) -> None:
+        self._roster.silence.pop(agent, None)
+        self._remove(agent, cause)
+        self._drop_out(agent, cause, is_silent=False)
+
+    def _remove(self, agent: str, cause: Cause) -> None:
+        self._roster.remove(agent)
+        if not self._departure and self._roster.is_hopeless():
+            self._departure = cause
+
+    def _drop_out(self, agent: str, cause: Cause, is_silent: bool) -> None:
+        self._unstarted.pop(agent, None)
+        if self._inquiry:
+            self._inquiry.awaited.discard(agent)
+        if self._attempt and agent in self._attempt.running:
+            self._attempt.lose(agent, cause, self._now, is_silent)
+
+    def _hear(self, agent: str) -> None:
+        roster, host = self._roster, self._roster.agents[agent].host
+        silence, roster.silence[agent] = roster.silence[agent], 0.0
+        if agent in roster.lost or silence > self._named_after():
+            self._decisions.append(do.Notice("info", f"{host} answers again"))
+        if agent in roster.lost:
+            roster.revive(agent, self._now)
+            if why := agent not in roster.gone and roster.refusal(host, self._now):
+                self._refused[agent] = self._cause(why, "launch")
+                self._remove(agent, self._cause(why))
+
+    def _count_silence(self, limit: float) -> None:
+        """A pause of our own, or of the store, is not held against anyone."""
+        roster, rendezvous = self._roster, self._rendezvous
+        passed, self._ticked_at = min(self._now - self._ticked_at, 2 * rendezvous.beat), self._now
+        word, named_after = "silent" if rendezvous.agents else "no heartbeat", self._named_after()
+        for agent, before in roster.silence.items():
+            silence = roster.silence[agent] = before + passed
+            if silence <= min(limit, named_after):
+                continue
+            host, waited = roster.agents[agent].host, min(limit, silence)
+            cause = self._cause(f"{host} is lost: {word} for {waited:g} s")
+            if silence > limit and agent not in roster.lost:
+                self._decisions.append(do.Notice("warning", cause.summary))
+                roster.lose(agent)
+                self._drop_out(agent, cause, is_silent=True)
+                if not self._departure and roster.is_hopeless():
+                    self._departure = cause
+            elif before <= named_after and agent not in roster.lost:
+                text = f"{host} has been silent for {silence:.0f} s; it is lost after {limit:g} s"
+                self._decisions.append(do.Notice("warning", text))
+            if rendezvous.agents and silence > rendezvous.patience:
+                self._remove(agent, cause)
+
+    def _named_after(self) -> float:
+        return min(_NAMED_AFTER, self._rendezvous.patience / 2)
+
+    # The passing of time
+
+    def _on_tick(self) -> None:
+        roster, rendezvous, attempt = self._roster, self._rendezvous, self._attempt
+        can_do_without_one = roster.usable(len(roster.fit()) - 1)
+        lease = rendezvous.lost_after if can_do_without_one else rendezvous.patience
+        is_failing = self.finish.cause if self.finish else attempt and self._is_final(attempt)
+        self._count_silence(rendezvous.lost_after if is_failing else lease)
+
+        waiting_for = "" if attempt or self.finish else self._shortage()
+        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
+        for agent, start in self._unstarted.items():
+            self._send(start, agent)
+        if self._standing:
+            self._send(self._standing)
+        if self._inquiry:
+            self._send(do.Collect(self._inquiry.number))
+        elif attempt and not attempt.cause and self._overdue():
+            self._inquire()
+        if not (attempt or self.finish):
+            if self._now - self._forming_since > rendezvous.join_timeout:
+                waited = f"{rendezvous.join_timeout:g} s of waiting for"
+                why = f"gave up after {waited} {waiting_for or 'the nodes to get ready'}"
+                # Not saved: agents that come later may try again under the same id.
+                self._standing = do.Finish(self._cause(why, "launch"), speaker=roster.speaker())
+                self._send(self._standing)
+        elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
+            self._grow(attempt)
+
+    def _shortage(self) -> str:
+        fit, least = self._roster.fit(), self._rendezvous.min_nodes
+        hosts = ", ".join(self._roster.agents[agent].host for agent in fit[:8]) or "none"
+        return f"more nodes: {len(fit)} of at least {least} are here ({hosts})" * (len(fit) < least)
+
+    def _grow(self, attempt: Attempt) -> None:
+        size, spec = len(attempt.members), self._spec
+        count, hosts = self._roster.growth(size, self._now)
+        if hosts and not spec.no_grow and self._now - self._grown_at >= spec.grow_cooldown:
+            self._grown_at = self._now
+            why = f"the job grows from {size} to {count} nodes, with {name_hosts(hosts)}"
+            attempt.consider(self._cause(why), self._now, is_orderly=True)
+
+    def _overdue(self) -> str:
+        roster = self._roster
+        living = [a for a in self._members if a not in roster.lost and a not in roster.gone]
+        reports = [self._progress[agent] for agent in living if agent in self._progress]
+        return overdue(self._spec, reports) if len(reports) == len(living) else ""
+
+    def _inquire(self) -> Inquiry:
+        if not self._inquiry:
+            running = self._attempt.running if self._attempt else ()
+            self._inquiry = Inquiry(self._term << 32 | self._serial, running, self._now)
+            self._send(do.Collect(self._inquiry.number))
+        return self._inquiry
+
+    def _close_inquiry(self, inquiry: Inquiry) -> None:
+        self._inquiry, text = None, describe_stacks(inquiry.stacks)
+        if inquiry.is_for_user:
+            self._decisions.append(do.Stacks(text))
+        # Asked again, as the answers have brought fresh news of progress.
+        if self._attempt and not self._attempt.cause and (why := self._overdue()):
+            hosts = name_hosts([self._roster.agents[agent].host for agent in self._members])
+            cause = self._cause(f"hang, seen on {hosts}: {why}", "hang", HANG)
+            self._attempt.consider(cause._replace(error=text), self._now)
+
+    # From state to state
+
+    def _advance(self) -> None:
+        attempt = self._attempt
+        if self._inquiry and (
+            self._inquiry.is_over(self._now) or not (attempt and attempt.running)
+        ):
+            self._close_inquiry(self._inquiry)
+        if attempt and attempt.running:
+            self._stop(attempt)
+        elif attempt:
+            self._settle(attempt)
+        elif self.finish:
+            pass
+        elif cause := self._halt.cause if self._halt else self._departure:
+            self._finish(cause)
+        elif members := self._roster.choose(self._members, self._now):
+            self._start(members)
+
+    def _start(self, members: list[str]) -> None:
+        self._attempt, self._members = Attempt(members, self._now), tuple(members)
+        self._standing, self._progress = None, {}
+        self._save()
+        for agent, place in self._roster.place(members).items():
+            start = do.Start(
+                self._budget.restarts, place if self._rendezvous.assigns_ranks else None
+            )
+            self._unstarted[agent] = start
+            self._send(start, agent)
+
+    def _stop(self, attempt: Attempt) -> None:
+        if attempt.cause:
+            signal = self._halt.signal if self._halt else 0
+            before = self._standing
+            stop = do.Stop(attempt.cause, attempt.is_orderly or self._is_final(attempt), signal)
+            self._standing, self._unstarted = stop, {}
+            if not (isinstance(before, do.Stop) and _urgent_part(before) == _urgent_part(stop)):
+                self._save()
+                self._send(stop)
+
+    def _refusal(self, attempt: Attempt) -> str:
+        """A failure that a lost node may have brought about uses up no restart."""
+        cause = attempt.cause
+        is_counted = cause and cause.is_failure and not attempt.lost_a_node
+        return self._budget.refusal(cause, self._now) if cause and is_counted else ""
+
+    def _is_final(self, attempt: Attempt) -> bool:
+        is_fatal = attempt.cause and attempt.cause.kind == "launch"
+        return bool(self._halt or self._departure or is_fatal or self._refusal(attempt))
+
+    def _settle(self, attempt: Attempt) -> None:
+        self._attempt, self._unstarted = None, {}
+        if not attempt.has_failed:
+            self._finish(None)
+            return
+        cause = attempt.cause or self._cause("a node has stopped its ranks")
+        if (refusal := self._refusal(attempt)) or cause.kind == "launch":
+            self._finish(cause, cause, refusal if self._spec.restarts else "")
+        elif end := self._halt.cause if self._halt else self._departure:
+            if not cause.is_failure:
+                self._finish(end, end if end.summary == cause.summary else cause)
+            elif end.kind == "signal" or cause.secondhand:
+                self._finish(end, cause)
+            else:  # a rank's own error says more than the loss that came with it
+                self._finish(cause, cause, end.summary if self._spec.restarts else "")
+        else:
+            self._restart(attempt, cause)
+
+    def _restart(self, attempt: Attempt, cause: Cause) -> None:
+        is_counted = cause.is_failure and not attempt.lost_a_node
+        if is_counted:
+            self._budget = self._budget.after(cause, self._now, self._now - attempt.began)
+        pause = self._budget.delay() if is_counted else 0
+        self._roster.note_drops(attempt.to_blame(), self._now)
+        self._roster.reopen()
+        self._number, self._forming_since = self._number + 1, self._now + pause
+        speaker, lost = self._roster.speaker(), self._roster.lost_node_ranks()
+        self._standing = do.Prepare(cause, self._budget.restarts, is_counted, pause, speaker, lost)
+        self._save()
+        self._send(self._standing)
+
+    def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
+        roster = self._roster
+        self._standing = do.Finish(cause, last, verdict, roster.speaker(), roster.lost_node_ranks())
+        self._save()
+        self._send(self._standing)
+
+    def _save(self) -> None:
+        roster, attempt = self._roster, self._attempt
+        summary = do.Summary(
+            clock=self._now,
+            attempt=self._number,
+            began=attempt.began if attempt else 0,
+            is_running=bool(attempt),
+            members=self._members,
+            agents=tuple((agent, j.host, j.node_rank) for agent, j in roster.agents.items()),
+            gone=tuple(sorted(roster.gone)),
+            drops=tuple(roster.drops),
+            restarts=self._budget.restarts,
+            failures=self._budget.failures,
+            standing=self._standing,
+        )
+        self._decisions.append(summary)
+
+    def _send(self, command: do.Command, agent: str = "") -> None:
+        self._serial += 1
+        self._decisions.append(do.Order(agent, self._term, self._serial, self._number, command))
+
+    def _cause(self, summary: str, kind: str = "membership", status: int = LAUNCH_FAILED) -> Cause:
+        return Cause(kind, status, summary, self._epoch + self._now)
+
+
+def _urgent_part(stop: do.Stop) -> tuple[object, ...]:
+    """What changes an agent's conduct. A better cause alone can wait for the next tick."""
+    return stop.is_patient, stop.signal, stop.cause.secondhand

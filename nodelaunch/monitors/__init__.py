@@ -1,0 +1,1 @@
+"""Evidence about a node and its ranks: stacks, health and GPU memory."""

@@ -1,0 +1,79 @@
+"""The private folder in which a running job describes itself, for `stacks` and `clean`."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from nodelaunch.host.processes import Process, is_alive
+from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.system.files import is_ours, make_private, write_json
+
+VERSION = 1
+
+
+class LiveRank(NamedTuple):
+    rank: int
+    pid: int
+    started: int
+    state_file: str  # the start of the names of its files here
+
+
+class LiveJob(NamedTuple):
+    id: str
+    folder: str
+    script: str
+    tag: int | None  # see kernel.tag_descendants
+    launchers: tuple[Process, ...]  # the front, then the supervisor
+    ranks: tuple[LiveRank, ...] = ()
+
+    @property
+    def is_running(self) -> bool:
+        return any(map(is_alive, self.launchers))
+
+    def save(self) -> None:
+        with contextlib.suppress(OSError):  # the job matters more than its description
+            launchers = [process.identity for process in self.launchers]
+            fields = {**self._asdict(), "launchers": launchers}
+            write_json(f"{self.folder}/job.json", {"version": VERSION, "place": _place(), **fields})
+
+
+def _state_root(environ: Mapping[str, str]) -> str:
+    # Not under TMPDIR or XDG_RUNTIME_DIR: they differ between a job and a later login.
+    return os.path.abspath(environ.get("NODELAUNCH_STATE_DIR") or f"/tmp/nodelaunch-{os.getuid()}")
+
+
+def _place() -> Sequence[str]:
+    """Within one of these, a pid and a start time name one process."""
+    boot = read_text("/proc/sys/kernel/random/boot_id")
+    return [os.uname().nodename, boot, os.readlink("/proc/self/ns/pid")]
+
+
+def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
+    """This user's jobs on this host: those that run, and those that were destroyed."""
+    root, jobs = _state_root(environ), []
+    for name in list_folder(root) if is_ours(root) else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(read_text(f"{root}/{name}/job.json"))
+            if fields["version"] == VERSION and fields["place"] == _place():
+                launchers = tuple(Process(*identity) for identity in fields["launchers"])
+                ranks = tuple(LiveRank(*rank) for rank in fields["ranks"])
+                described = (fields["id"], f"{root}/{name}", fields["script"], fields["tag"])
+                jobs.append(LiveJob(*described, launchers, ranks))
+    return jobs
+
+
+def name_live_folder(environ: Mapping[str, str], id: str) -> str:
+    return f"{_state_root(environ)}/{os.uname().nodename}-{id}"
+
+
+def make_live_folder(path: str) -> None:
+    make_private(os.path.dirname(path))
+    os.mkdir(path, 0o700)
+    # Held for life: systemd-tmpfiles spares a locked folder, however long the job runs.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)

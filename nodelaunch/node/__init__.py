@@ -1,1 +1,0 @@
-"""The supervisor: runs a plan on this node and leaves nothing behind."""

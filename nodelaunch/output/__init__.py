@@ -1,0 +1,1 @@
+"""The relay, the console and the log files."""

@@ -1,0 +1,49 @@
+"""Messages as lines of JSON. A message is a named tuple, and "is" names its type."""
+
+from __future__ import annotations
+
+import json
+from types import ModuleType
+from typing import Any
+
+from nodelaunch.protocol import commands, events, evidence
+
+VERSION = 2  # raise it when two installs could no longer work together
+
+
+def encode(message: object) -> bytes:
+    # With no "@", it can never look like the mark of a frame.
+    return json.dumps(_plain(message), separators=(",", ":")).replace("@", "\\u0040").encode()
+
+
+def _plain(value: object) -> object:
+    if names := getattr(value, "_fields", None):
+        fields = {name: _plain(getattr(value, name)) for name in names}
+        return {"is": type(value).__name__.lower(), **fields}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Decoder:
+    """Knows the events and commands, and the messages that `more` defines."""
+
+    def __init__(self, *more: ModuleType) -> None:
+        found = [v for module in (commands, events, evidence, *more) for v in vars(module).values()]
+        self._kinds = {v.__name__.lower(): v for v in found if hasattr(v, "_field_defaults")}
+        self._json = json.JSONDecoder(object_hook=self._build)
+
+    def decode(self, data: bytes | bytearray) -> Any:
+        """Raises ValueError for what is no message."""
+        try:
+            return _frozen(self._json.decode(data.decode()))
+        except (TypeError, RecursionError) as error:
+            raise ValueError(f"not a message: {error!r}") from None
+
+    def _build(self, fields: dict[str, Any]) -> object:
+        if not (kind := self._kinds.get(fields.get("is", ""))):
+            return fields
+        # Fields that a later version has added are passed over.
+        return kind(**{name: _frozen(fields[name]) for name in kind._fields if name in fields})
+
+
+def _frozen(value: object) -> object:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

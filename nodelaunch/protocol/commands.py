@@ -1,0 +1,117 @@
+"""What the coordinator decides."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nodelaunch.protocol.cause import Cause
+
+
+class Heartbeat(NamedTuple):
+    is_running: bool  # or the attempt is still being formed
+    lease: float  # after so long a silence, the job goes on without this agent
+    waiting_for: str = ""
+    lost: tuple[int, ...] = ()  # the lowest node ranks of those that have fallen silent
+
+
+class Prepare(NamedTuple):
+    """The last attempt is over everywhere. Get ready for this one."""
+
+    last: Cause
+    restarts: int
+    is_counted: bool  # whether this one uses up a restart
+    pause: float
+    speaker: str  # the agent that tells the user, where all write to one log
+    lost: tuple[int, ...] = ()
+
+
+class Place(NamedTuple):
+    node_rank: int
+    nodes: int
+    first_rank: int
+    size: int
+    master_addr: str
+    master_port: int
+
+
+class Start(NamedTuple):
+    restarts: int
+    place: Place | None  # None: as the agent's flags say
+
+
+class Stop(NamedTuple):
+    cause: Cause
+    is_patient: bool  # the ranks get --grace, and not --restart_grace
+    signal: int = 0  # with which the user has stopped the job
+
+
+class Collect(NamedTuple):
+    request: int
+
+
+class Signal(NamedTuple):
+    signal: int
+
+
+class Refuse(NamedTuple):
+    cause: Cause
+
+
+class Finish(NamedTuple):
+    cause: Cause | None
+    last: Cause | None = None  # the last attempt's, unless a Prepare has told it
+    verdict: str = ""  # why there is no restart
+    speaker: str = ""
+    lost: tuple[int, ...] = ()
+
+
+Command = Heartbeat | Prepare | Start | Stop | Collect | Signal | Refuse | Finish
+
+
+class Order(NamedTuple):
+    agent: str  # empty for all
+    term: int  # rises with each coordinator
+    serial: int  # rises within a term
+    attempt: int
+    command: Command
+
+
+class Failure(NamedTuple):
+    time: float
+    lasted: float
+    status: int
+    likeness: str  # equal for failures that look the same
+
+
+class Summary(NamedTuple):
+    """What a successor needs beyond the agents' reports. It is stored before any order that
+    follows it is sent. Times are on the job's own clock, which starts at 0.
+    """
+
+    clock: float = 0.0
+    attempt: int = 0
+    began: float = 0.0
+    is_running: bool = False
+    members: tuple[str, ...] = ()  # of the attempt that runs, or else of the last
+    agents: tuple[tuple[str, str, int | None], ...] = ()  # each with its host and node rank
+    gone: tuple[str, ...] = ()
+    drops: tuple[tuple[str, float], ...] = ()
+    restarts: int = 0
+    failures: tuple[Failure, ...] = ()
+    standing: Prepare | Stop | Finish | None = None  # the command that holds now
+
+
+class Notice(NamedTuple):
+    """For the user."""
+
+    level: str
+    text: str
+
+
+class Stacks(NamedTuple):
+    """The answer to StacksAsked."""
+
+    text: str
+
+
+Decision = Order | Summary | Notice | Stacks

@@ -1,0 +1,121 @@
+"""What the coordinator is told."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.evidence import Progress, Stack
+
+
+class Joined(NamedTuple):
+    host: str
+    node_rank: int | None = None  # if it was given one
+    ranks: int = 0
+    limits: tuple[int, ...] = ()  # all agents must agree on these
+    address: str = ""  # its own
+    endpoint_address: str = ""  # the rendezvous endpoint's, as this host resolves it
+
+
+class Ready(NamedTuple):
+    attempt: int
+    port: int = 0  # free on this node, should it become the master
+
+
+class Unfit(NamedTuple):
+    attempt: int
+    problem: str
+
+
+class Started(NamedTuple):
+    attempt: int
+
+
+class Stopping(NamedTuple):
+    attempt: int
+    cause: Cause | None = None  # if this node has one of its own
+    age: float = 0.0  # how many seconds ago that began
+
+
+class Timing(NamedTuple):
+    """Of one attempt, on one node's clock."""
+
+    started: float
+    first_output: float  # 0 if there was none
+    last_progress: float
+    failed: float
+    ended: float
+
+
+class Stopped(NamedTuple):
+    """Nothing of the attempt runs here any more."""
+
+    attempt: int
+    succeeded: bool = False
+    cause: Cause | None = None  # these two as in Stopping
+    age: float = 0.0
+    fates: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each with the ranks that met it
+    timing: Timing | None = None
+
+
+class Beat(NamedTuple):
+    progress: Progress | None = None
+
+
+class Collected(NamedTuple):
+    request: int
+    stacks: tuple[Stack, ...]
+    progress: Progress | None
+
+
+class Leaving(NamedTuple):
+    """The agent will stop its ranks and exit."""
+
+    cause: Cause
+
+
+class Exited(NamedTuple):
+    cause: Cause | None = None
+    is_agreed: bool = True  # whether that is the job's cause, or only this agent's
+
+
+State = Ready | Unfit | Started | Stopping | Stopped  # each supersedes those before it
+AgentEvent = Joined | State | Beat | Collected | Leaving | Exited
+
+
+class Report(NamedTuple):
+    agent: str
+    serial: int  # rises with each, so that a duplicate can be told
+    event: AgentEvent
+
+
+class Tick(NamedTuple):
+    """A beat has passed, and every report that had arrived has been handed over."""
+
+
+class Heard(NamedTuple):
+    """The agent's output arrives, so it lives, even if its beat is behind that output."""
+
+    agent: str
+
+
+class LinkLost(NamedTuple):
+    agent: str
+    host: str
+    why: str
+
+
+class StopAsked(NamedTuple):
+    cause: Cause
+    signal: int
+
+
+class SignalAsked(NamedTuple):
+    signal: int
+
+
+class StacksAsked(NamedTuple):
+    pass
+
+
+Event = Report | Tick | Heard | LinkLost | StopAsked | SignalAsked | StacksAsked

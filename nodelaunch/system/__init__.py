@@ -1,0 +1,1 @@
+"""Processes, signals, files and the loop that waits for them."""

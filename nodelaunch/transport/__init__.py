@@ -1,0 +1,1 @@
+"""The three ways in which events and commands travel. They decide nothing about the job."""

@@ -1,0 +1,137 @@
+"""What the transports say for their own sake, beside the events and commands that they carry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nodelaunch.plan.envfile import Setting
+from nodelaunch.plan.rendezvous import Rendezvous, StoreSpec
+
+# From the driver to an agent, in this order, and the answers
+
+
+class Setup(NamedTuple):
+    """Every version must understand the first two fields, and `Problem`."""
+
+    protocol: int
+    version: str
+    argv: Sequence[str] = ()
+    env: Sequence[Setting] = ()
+    workdir: str = ""
+    lost_timeout: float = 0.0
+    terminal: Sequence[int] | None = None  # the size of the driver's stderr
+    window: int = 0  # how many bytes of each stream may be under way
+
+
+class Problem(NamedTuple):
+    text: str
+    status: int
+
+
+class Hello(NamedTuple):
+    versions: str
+    hostname: str
+    gpus: Sequence[str]
+
+
+class MasterAsked(NamedTuple):
+    name: str
+    port: int | None
+
+
+class Master(NamedTuple):
+    port: int
+    addresses: Sequence[str]
+
+
+class ReachAsked(NamedTuple):
+    master: Master
+    hostname: str
+    first_will_do: bool
+
+
+class Reached(NamedTuple):
+    addresses: Sequence[str]
+
+
+class PlanAsked(NamedTuple):
+    id: str
+    argv: Sequence[str]
+    tokens: Sequence[str]
+    coordinates: bool
+    owns_allocation: bool  # its srun has made one, which nobody else would release
+
+
+class Planned(NamedTuple):
+    size: int
+    rows: Sequence[Any] = ()  # these two for a dry run
+    ranks: Sequence[Any] = ()
+
+
+class Go(NamedTuple):
+    pass
+
+
+# Between them at any time
+
+
+class To(NamedTuple):
+    """For one of the agents that share a pipe."""
+
+    token: str
+    message: object
+
+
+class Ping(NamedTuple):
+    pass
+
+
+class Credit(NamedTuple):
+    fd: int
+    size: int
+
+
+class Closed(NamedTuple):
+    """From the shell around an agent that shares its pipe."""
+
+    code: int
+
+
+# Between a supervisor and its store client
+
+
+class Enrolment(NamedTuple):
+    agent: str
+    run_id: str
+    argv: Sequence[str]
+    rendezvous: Rendezvous
+    store: StoreSpec
+
+
+class Trouble(NamedTuple):
+    text: str
+
+
+class Released(NamedTuple):
+    """Nobody needs this node any more."""
+
+
+# On the store
+
+
+class Term(NamedTuple):
+    number: int
+    agent: str = ""  # on whose node the coordinator runs
+    host: str = ""  # of a store that it serves itself
+    port: int = 0
+
+
+class Bulletin(NamedTuple):
+    """The coordinator's orders for all."""
+
+    version: int = 0
+    serial: int = 0  # of the latest order
+    personal: int = 0  # the same among those for one agent
+    orders: Sequence[Any] = ()
+    end: str = ""  # "over" or "resigned", once no more will come

@@ -1,0 +1,206 @@
+"""The process that carries an agent's messages to and from the store, and may host the coordinator.
+
+It is apart from the supervisor because it imports torch. A call to a store can block and cannot
+be cancelled, so each duty has a thread and a connection of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from nodelaunch.config.spec import Spec
+from nodelaunch.errors import LAUNCH_FAILED, USAGE, LaunchError
+from nodelaunch.host.network import gloo_warning
+from nodelaunch.plan.machine import is_loopback
+from nodelaunch.protocol.codec import Decoder, encode
+from nodelaunch.protocol.commands import Finish, Notice, Order, Start
+from nodelaunch.protocol.events import Exited, Joined, Report
+from nodelaunch.system.channel import Inbox
+from nodelaunch.system.spawn import raise_file_limit
+from nodelaunch.transport import messages
+from nodelaunch.transport.backends import Backend
+from nodelaunch.transport.leader import FINISHED, RESIGNED, Leader
+from nodelaunch.transport.mailboxes import AgentMailbox, decode, with_report
+from nodelaunch.transport.messages import Enrolment, Problem, Released, Term, Trouble
+from nodelaunch.transport.stores import Store
+
+
+class StoreClient:
+    def __init__(
+        self, enrolment: Enrolment, joined: Joined, tell: Callable[[object], object]
+    ) -> None:
+        self._agent, self._run_id, argv, self._rendezvous, self._store = enrolment
+        self._spec, self._joined, self._tell = Spec.from_argv(argv), joined, tell
+        self._backend = Backend(enrolment, self._spec.local_addr, joined.node_rank)
+        self._reports: tuple[Report, ...] = ()  # since it has joined
+        self._changed = threading.Condition()
+        self._term, self._end = Term(0), ""  # and that term's end, as the bulletin gives it
+        self._heard_at = 0.0
+        self._is_finished = self._has_started = self._has_exited = False
+        self._keep_doing(self._elect)
+
+    def post(self, report: Report) -> None:
+        with self._changed:
+            self._reports = with_report(self._reports, report)
+            self._has_exited |= isinstance(report.event, Exited)
+            self._changed.notify_all()
+
+    def _elect(self) -> None:
+        """The coordinator's lease ages in steps, so that a pause of ours deposes nobody."""
+        elections, beat = self._backend.for_elections(), self._rendezvous.beat
+        if not self._term.number and elections.get(FINISHED):
+            problem = f"the job {self._run_id} has already ended; give a new one a new --rdzv_id"
+            raise LaunchError(problem, LAUNCH_FAILED)
+        lease, age = b"", 0.0
+        while not self._has_exited or self._term.agent == self._agent:
+            number, is_ours = self._term.number, self._term.agent == self._agent
+            if not (is_ours or self._end or time.monotonic() > self._heard_at + 1.5 * beat):
+                age = 0
+            elif successor := _latest_term(elections, number):
+                self._follow(successor, elections)
+                age = 0
+            elif is_ours:
+                elections.set(f"lease/{number}", os.urandom(8).hex().encode())
+            elif (now := elections.get(f"lease/{number}")) != lease:
+                lease, age = now, 0
+            elif age >= self._patience() or elections.get(f"{RESIGNED}/{number}"):
+                candidate = self._backend.candidacy(number + 1, self._agent)
+                elections.claim(f"term/{number + 1}", encode(candidate))
+                continue
+            time.sleep(step := beat / 2 if number else 0.05)
+            age += step
+
+    def _patience(self) -> float:
+        beat, store = self._rendezvous.beat, self._store
+        if self._term.number:  # in time for the successor's first order to keep the ranks running
+            return max(self._rendezvous.lost_after - 3 * beat, 1.5 * beat)
+        # A coordinator on the store's own node is one node less to depend on.
+        return 0 if store.is_host or self._backend.may_serve or not store.is_on_a_node else 2
+
+    def _follow(self, term: Term, elections: Store) -> None:
+        is_ours, mailbox = term.agent == self._agent, AgentMailbox(term.number, self._agent)
+        leader = Leader(self._spec, self._rendezvous, term, elections) if is_ours else None
+        with self._changed:
+            self._term, self._end = term, ""
+            self._changed.notify_all()
+        self._keep_doing(partial(self._send, term, mailbox), term)
+        self._keep_doing(partial(self._receive, term, mailbox), term)
+        if leader:
+            self._keep_doing(partial(self._lead, term, leader), term)
+
+    def _lead(self, term: Term, leader: Leader) -> None:
+        store = self._backend.for_term(term)
+        elections = self._backend.for_elections() if term.host else store
+        while self._term is term and not leader.end:
+            for notice in leader.step(store, elections):
+                self._tell(notice)
+
+    def _send(self, term: Term, mailbox: AgentMailbox) -> None:
+        backend = self._backend
+        store, joined = backend.for_term(term), self._joined
+        if self._rendezvous.assigns_ranks:
+            own = backend.own_address()
+            joined = joined._replace(address=own, endpoint_address=backend.endpoint_address or own)
+        while self._term is term:
+            reports = self._reports
+            mailbox.send(store, [Report(self._agent, 1, joined), *reports])
+            # Under srun, the first agent to exit with an error would have the others killed.
+            is_needed = self._is_finished and (backend.may_serve or self._store.folder)
+            is_last = any(isinstance(report.event, Exited) for report in reports)
+            if is_last and (self._end or not (is_needed or term.agent == self._agent)):
+                self._tell(Released())
+            with self._changed:
+                while self._reports is reports and self._term is term:
+                    self._changed.wait()
+
+    def _receive(self, term: Term, mailbox: AgentMailbox) -> None:
+        store = self._backend.for_term(term)
+        while self._term is term and not self._end:
+            if (bulletin := mailbox.receive(store)) and self._term is term:
+                self._heard_at, self._end = time.monotonic(), bulletin.end
+                for order in () if bulletin.end == RESIGNED else bulletin.orders:
+                    self._pass_on(order)
+            if not self._end:
+                mailbox.await_news(store, 3 * self._rendezvous.beat + 1)
+        if self._end and self._has_exited:
+            self._tell(Released())
+
+    def _pass_on(self, order: Order) -> None:
+        self._is_finished |= isinstance(order.command, Finish)
+        self._tell(order)
+        place = order.command.place if isinstance(order.command, Start) else None
+        if place and place.nodes > 1 and not self._has_started:
+            self._has_started = True
+            self._keep_doing(partial(self._check_gloo, place.master_addr))  # as DNS may be slow
+
+    def _check_gloo(self, master: str) -> None:
+        own = self._backend.own_address()
+        if warning := gloo_warning(master if is_loopback(own) else own):
+            self._tell(Notice("warning", warning))
+
+    def _keep_doing(self, duty: Callable[[], None], term: Term | None = None) -> None:
+        """In a thread, and again after each error for as long as `term` lasts."""
+
+        def run() -> None:
+            while term in (None, self._term):
+                try:
+                    duty()
+                    return
+                except Exception as error:  # each backend has its own kinds
+                    self._tell(news := self._explain(error))
+                    if isinstance(news, Problem):
+                        return
+                    time.sleep(0.2)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _explain(self, error: Exception) -> Problem | Trouble | Released:
+        if isinstance(error, LaunchError):
+            return Problem(str(error), error.status)
+        if isinstance(error, ImportError):
+            return Problem(f"{error}; etcd needs: pip install python-etcd", USAGE)
+        if isinstance(error, TypeError | AttributeError | LookupError):  # waiting cannot help
+            return Problem(f"the rendezvous has failed: {error!r}", LAUNCH_FAILED)
+        if isinstance(error, ConnectionRefusedError) and self._has_exited:
+            return Released()
+        if isinstance(error, ConnectionRefusedError) and self._heard_at and self._store.is_mortal:
+            return Problem(f"{self._store.name} has gone with its host's agent", LAUNCH_FAILED)
+        return Trouble(str(error).partition("\n")[0][:200] or repr(error))
+
+
+def _latest_term(elections: Store, known: int) -> Term | None:
+    latest = None
+    while found := elections.get(f"term/{known + 1}"):
+        latest, known = decode(found), known + 1
+    return latest
+
+
+def main() -> None:
+    with contextlib.suppress(OSError):
+        os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
+    raise_file_limit()  # a store has a few connections for each node
+    line = os.dup(1)
+    os.dup2(2, 1)  # what torch prints is not a message
+    inbox, outbox = Inbox(0, Decoder(messages)), queue.SimpleQueue[object]()
+
+    def write() -> None:  # a frozen supervisor must not hold up the coordinator
+        with open(line, "wb") as out:
+            while True:
+                out.write(encode(outbox.get()) + b"\n")
+                out.flush()
+
+    threading.Thread(target=write, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        enrolment: Enrolment = inbox.receive()
+        if enrolment.store.backend:  # here, as its modules cannot be imported by two threads
+            import torch.distributed.elastic.rendezvous  # noqa: F401
+        client = StoreClient(enrolment, inbox.receive().event, outbox.put)
+        while True:
+            client.post(inbox.receive())
+    os._exit(0)
