@@ -38,11 +38,11 @@ def run_past_lost_nodes(job: NodeJob, runtime: Runtime, connect: Callable[[OnOrd
     can_do_without = (job.rendezvous.agents or 0) > job.rendezvous.min_nodes
     if finish and finish.lost and finish.speaker == agent.state.agent and can_do_without:
         console.flush(PATIENCE)
-        target = f"--signal=KILL {environ['SLURM_JOB_ID']}.{environ['SLURM_STEP_ID']}".split()
-        if 0 in finish.lost:
+        task = [environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+        id = "_".join(filter(None, task)) or environ["SLURM_JOB_ID"]
+        with contextlib.suppress(OSError):
             write_json(f"{environ[RESULT_FOLDER]}/released", True)
-            write_json(f"{environ[RESULT_FOLDER]}/status", status)
-            task = [environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
-            target = ["_".join(filter(None, task)) or environ["SLURM_JOB_ID"]]
-        ask(["scancel", *target], environ)
+            if 0 in finish.lost:
+                write_json(f"{environ[RESULT_FOLDER]}/status", status)
+        ask(["scancel", *([] if 0 in finish.lost else ["--batch", "--signal=URG"]), id], environ)
     return status

@@ -117,3 +117,4 @@ class Wiring:
     def _open_log(self, path: str | None) -> None:
         if path and path not in self._logs:
             self._logs[path] = LogFile(path, self._job.spec.log_max_size, self._job.spec.log_keep)
+            self._runtime.writer.write([self._logs[path]], b"")  # so that it exists

@@ -265,7 +265,9 @@ class Coordinator:
                 waited = f"{rendezvous.join_timeout:g} s of waiting for"
                 why = f"gave up after {waited} {waiting_for or 'the nodes to get ready'}"
                 # Not saved: agents that come later may try again under the same id.
-                self._standing = do.Finish(self._cause(why, "launch"), speaker=roster.speaker())
+                self._standing = do.Finish(
+                    self._cause(why, "launch"), speaker=roster.speaker(self._members)
+                )
                 self._send(self._standing)
         elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
             self._grow(attempt)
@@ -382,14 +384,16 @@ class Coordinator:
         self._roster.note_drops(attempt.to_blame(), self._now)
         self._roster.reopen()
         self._number, self._forming_since = self._number + 1, self._now + pause
-        speaker, lost = self._roster.speaker(), self._roster.lost_node_ranks()
+        speaker, lost = self._roster.speaker(self._members), self._roster.lost_node_ranks()
         self._standing = do.Prepare(cause, self._budget.restarts, is_counted, pause, speaker, lost)
         self._save()
         self._send(self._standing)
 
     def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
         roster = self._roster
-        self._standing = do.Finish(cause, last, verdict, roster.speaker(), roster.lost_node_ranks())
+        self._standing = do.Finish(
+            cause, last, verdict, roster.speaker(self._members), roster.lost_node_ranks()
+        )
         self._save()
         self._send(self._standing)
 

@@ -82,8 +82,10 @@ class Roster:
         absent = self.lost | self.gone | self.unfit
         return [agent for agent in self.agents if agent not in absent]
 
-    def speaker(self) -> str:
-        return next((a for a in self.agents if a not in self.lost and a not in self.gone), "")
+    def speaker(self, members: Sequence[str]) -> str:
+        """A member if there is one, as it has seen more than a spare."""
+        absent = self.lost | self.gone
+        return next((agent for agent in (*members, *self.agents) if agent not in absent), "")
 
     def lost_node_ranks(self) -> tuple[int, ...]:
         node_ranks = (self.agents[agent].node_rank for agent in self.lost)

@@ -125,6 +125,11 @@ def _has_status(entry: Entry) -> bool:
     return os.path.exists(f"{entry.results}/status")
 
 
+def _is_released(entry: Entry) -> bool:
+    """By its agents, after a node was lost. Slurm calls that cancelled, or waits for the node."""
+    return os.path.exists(f"{entry.results}/released") and _has_status(entry)
+
+
 def _detached(entry: Entry) -> Job:
     record = entry.record
     if not _has_status(entry):
@@ -144,7 +149,7 @@ def _in_slurm(entry: Entry, queue: Queue, accounts: Mapping[str, str]) -> Job:
         if accounted and accounted not in (*slurm.ENDED, "PREEMPTED"):
             return _job(entry, "unknown", f"sacct says {accounted}, but squeue does not list it")
         return _ended(entry, accounted)
-    if row.state in slurm.ENDED:
+    if row.state in slurm.ENDED or _is_released(entry):
         return _ended(entry, row.state)
     detail = row.state if row.reason in ("None", "") else f"{row.state} ({row.reason})"
     if row.state not in (*slurm.RUNNING, *slurm.WAITING, "PREEMPTED"):
@@ -156,8 +161,7 @@ def _ended(entry: Entry, in_slurm: str = "") -> Job:
     """Its files tell how, together with Slurm's last state for it if that is known."""
     written = read_text(f"{entry.results}/status")
     status = int(written) if written.isdigit() else None
-    if os.path.exists(f"{entry.results}/released"):  # its agents did, as its script was lost
-        in_slurm = ""
+    in_slurm = "" if _is_released(entry) else in_slurm
     # Slurm says OUT_OF_MEMORY after any OOM kill, even when the job recovered.
     has_succeeded = status == 0 and in_slurm in ("", "OUT_OF_MEMORY")
     if has_succeeded or (in_slurm == "COMPLETED" and not status):

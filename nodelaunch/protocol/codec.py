@@ -17,7 +17,7 @@ def encode(message: object) -> bytes:
 
 
 def _plain(value: object) -> object:
-    if names := getattr(value, "_fields", None):
+    if (names := getattr(value, "_fields", None)) is not None:
         fields = {name: _plain(getattr(value, name)) for name in names}
         return {"is": type(value).__name__.lower(), **fields}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Mapping
 
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
@@ -64,8 +65,9 @@ class Driver:
                 self._on_message(*fleet.inbox.popleft())
             else:
                 self._handle(events.popleft())
-        fleet.close(patience=5 if len(self._exits) == len(fleet.peers) else 0)
-        return self._report()
+        lost = {p.name: "" if p in self._exits else p.closed or "silent" for p in fleet.peers}
+        fleet.close(patience=0 if any(lost.values()) else 5)
+        return self._report(lost)
 
     def _tick(self) -> None:
         self._runtime.loop.after(self._beat, self._tick)
@@ -116,14 +118,13 @@ class Driver:
         if is_news:
             self._console.say(level, f"{peer.name}: {text}")
 
-    def _report(self) -> Cause | None:
-        finish, peers = self._coordinator.finish, self._fleet.peers
+    def _report(self, lost: Mapping[str, str]) -> Cause | None:
+        finish = self._coordinator.finish
         assert finish
         if not finish.cause:
             finish = finish._replace(cause=self._spoilt_success())
         if finish.cause:
             self._console.catch_up(self._runtime.signals)
-        lost = {p.name: "" if p in self._exits else p.closed or "silent" for p in peers}
         for notice in self._narrator.finished(finish, lost):
             self._console.tell(notice)
         return finish.cause

@@ -24,7 +24,7 @@ nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
 nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 mkdir -p "$nl_results"
 nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
-rm -rf "$nl_results"/{status,ended,addresses,rendezvous,result-*.json} # from before a requeue
+rm -rf "$nl_results"/{status,released,ended,addresses,rendezvous,result-*.json} # of a past run
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
 fail() { # STATUS CAUSE, with no quotes in CAUSE
     echo "nodelaunch: $2" >&2
@@ -65,6 +65,7 @@ step() { # NAME COMMAND...
     nl_steps+=($!)
 }
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
+trap 'kill -KILL "${nl_steps[@]}"' URG # the job is over, and srun only waits for a lost node
 requeue_if_warned 0 # during the set-up
 """
 _END = """\
@@ -79,7 +80,7 @@ while running; do
     sleep 0.2
 done
 [[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
-read -r nl_status nl_role <"$nl_results/ended" || nl_status=125
+read -r nl_status nl_role 2>/dev/null <"$nl_results/ended" || nl_status=125
 # srun gives the largest status, and 1 after any OOM kill, even when the job recovered. The
 # coordinator's verdict sorts first among the results.
 nl_verdicts=("$nl_results"/result-*.json)

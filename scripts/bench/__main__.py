@@ -30,7 +30,7 @@ SUITES = (
     "goodput",
     "scale",
     "elastic",
-    "rounds",
+    "rendezvous",
     "hosts",
     "supervision",
 )

@@ -39,7 +39,7 @@ REDUCES = """
 """
 # Our defaults, which are much shorter than torchrun's.
 MEET = ["--nnodes=2:3", "--rdzv_backend=c10d", "--rdzv_endpoint=node1", "--rdzv_id=bench"]
-MEET += ["--rdzv_conf=last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=10"]
+MEET += ["--rdzv_conf=last_call_timeout=2,keep_alive_interval=1,keep_alive_max_attempt=5"]
 
 
 def trial(command: list[str]) -> Row:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import random
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import sys
@@ -227,3 +229,17 @@ def test_secrets_reach_neither_the_report_nor_the_record(box):
     written = job.report + "".join(path.read_text() for path in box.path.glob("logs/*/*.json*"))
     assert "<HF_TOKEN>" in job.report
     assert "hf_abcdef123456" not in written and "s3cretpass" not in written
+
+
+def test_frozen_log_file_leaves_the_job_stoppable(box):
+    source = "ready(); await_mark('go'); ATTEMPT or sys.exit(1); print('still here'); idle()"
+    job = box.launch(1, source, "--log_dir=logs", "--tee=3", "--max_restarts=1")
+    box.ready(1)
+    (folder,) = box.path.glob("logs/*")
+    (folder / "attempt_1/0").mkdir(parents=True)
+    os.mkfifo(folder / "attempt_1/0/stdout.log")  # to open it blocks, as on a dead server
+    box.mark("go")
+    job.await_text("still here")
+    job.signal(signal.SIGTERM)
+    assert job.wait() == 143 and "their file system does not answer" in job.err
+    assert not box.leftovers()

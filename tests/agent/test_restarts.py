@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -205,3 +206,16 @@ def test_survivor_that_leaves_in_good_order_keeps_its_grace_to_the_end(box):
     source = SURVIVOR.format(teardown=teardown, ending="")
     job = box.launch(2, source, "--max_restarts=1", "--restart_grace", FOREVER)
     assert job.wait() == 0 and box.marked("saved") and box.marked("torn-down")
+
+
+def test_backlog_of_a_stalled_reader_does_not_grow_with_the_restarts(box):
+    source = """
+        if ATTEMPT == 4: ready(); idle()
+        if RANK: await_mark(f"flooding{ATTEMPT}"); sys.exit(1)
+        on(15, lambda: (os.write(1, b"x" * 20_000_000), os._exit(0)))
+        mark(f"flooding{ATTEMPT}"); idle()
+    """
+    flags = ["--max_restarts=4", "--restart_backoff=0", "--no_standby"]
+    job = box.launch(2, source, *flags, stdout=subprocess.PIPE)
+    box.ready(2)
+    assert job.supervisor.memory_info().rss < 36 << 20 and "were dropped" in job.err

@@ -96,7 +96,8 @@ def test_loss_of_the_c10d_store_ends_every_node_with_the_cause(elastic, how):
     await_nothing_left(elastic.box)
 
 
-def test_with_etcd_the_job_outlives_its_first_node(elastic):
+@pytest.mark.parametrize("how", ["crash", "cut"])
+def test_with_etcd_the_job_outlives_its_coordinator(elastic, how):
     url = "http://10.77.0.254:2379"
     etcd = [need_program("etcd"), "--enable-v2", "--data-dir=/run/etcd", "--logger=zap"]
     etcd += [f"--listen-client-urls={url}", f"--advertise-client-urls={url}", "--log-level=error"]
@@ -104,9 +105,14 @@ def test_with_etcd_the_job_outlives_its_first_node(elastic):
     elastic.endpoint = ["--rdzv_backend=etcd-v2", "--rdzv_endpoint=login", "--rdzv_id=job"]
     for host in (1, 2, 3):
         elastic.start(host, flags=[f"--node_rank={host - 1}"])
+        elastic.agents[1].await_text("waiting for more nodes")  # so the coordinator is there
     elastic.formed(3, 1, 2, 3)
-    elastic.cluster.control("crash", "node1")
+    elastic.cluster.control(how, "node1")
     assert elastic.formed(2, 2, 3)[0]["MASTER_ADDR"] == "10.77.0.2"
+    if how == "cut":  # it comes back as one agent among others
+        elastic.cluster.control("heal", "node1")
+        elastic.formed(3, 1, 2, 3)
+        elastic.finish(1)
     elastic.finish(2, 3)
     elastic.start(2)
     assert elastic.agents[2].wait() == 125 and "has already ended" in elastic.agents[2].err
@@ -192,16 +198,26 @@ def test_loopback_is_never_advertised(elastic, family):
 
 def test_pause_of_the_whole_job_evicts_nobody(elastic):
     elastic.flags += ["--nnodes=2"]
+    elastic.conf = "keep_alive_interval=0.2,keep_alive_max_attempt=8"
     elastic.start(1, 2)
     elastic.formed(2, 1, 2)
     tree = [p for a in elastic.agents.values() for p in psutil.Process(a.pid).children(True)]
     for process in tree:
         process.suspend()
-    time.sleep(6)  # longer than the heartbeat's timeout
+    time.sleep(2)  # the pause itself, which is longer than the heartbeat's timeout
     for process in tree:
         process.resume()
     elastic.finish(1, 2)
     assert len(elastic.worlds(1)) == 1
+
+
+def test_busy_nodes_are_not_evicted(elastic):
+    elastic.conf, elastic.flags = "last_call_timeout=60", ["--nnodes=1:2", "--nproc_per_node=16"]
+    source = "await_all(); end = time.monotonic() + 7\nwhile time.monotonic() < end: pass"
+    elastic.script = elastic.box.script(source)
+    elastic.start(1, 2)
+    assert [agent.wait() for agent in elastic.agents.values()] == [0, 0]
+    assert all(agent.err.count("starting ranks") == 1 for agent in elastic.agents.values())
 
 
 def test_one_nodes_output_keeps_the_others_from_a_false_hang(elastic):

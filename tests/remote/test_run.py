@@ -230,9 +230,7 @@ def test_hang_report_and_stacks_group_ranks_across_hosts(box, run):
 def test_late_news_of_a_hang_spares_the_next_attempt(box, run):
     # The stacks come only once the hung attempt has failed by itself, and the next one runs.
     spy = "touch marks/spying; until [ -e marks/again ]; do sleep 0.1; done; touch marks/spied"
-    box.write(
-        "bin/py-spy", f"#!/bin/sh\n[ -e marks/once ] || exec touch marks/once\n{spy}\n", 0o755
-    )
+    box.write("bin/py-spy", f"#!/bin/sh\n{spy}\n", 0o755)
     source = """
         if not ATTEMPT: await_mark("spying"); sys.exit(1)
         mark("again"); await_mark("spied")

@@ -197,6 +197,36 @@ def test_failed_rank_and_failed_node_are_replaced_inside_the_allocation(box, cli
     assert cli("wait", "1").status == 0
 
 
+@pytest.mark.parametrize(("lost", "status"), [("node1", 0), ("node1", 5), ("node2", 0)])
+def test_spare_replaces_any_node_and_the_allocation_ends_with_the_job(
+    box, cli, own_cluster, lost, status
+):
+    source = f"""
+        mark(os.uname().nodename)
+        await_mark("node3")
+        print("rank", RANK, "goes on")
+        await_all()
+        sys.exit({status})
+    """
+    flags = ["--nodes=2", "--spare_nodes=1", "--max_restarts=1", "--no_restart_codes=5"]
+    cli(
+        "submit",
+        *flags,
+        "--rdzv_conf=keep_alive_interval=0.5,last_call_timeout=60",
+        box.script(source),
+    )
+    box.read("node1"), box.read("node2")
+    own_cluster.control("crash", lost)
+    assert cli("wait", "1").status == status
+    assert jobs(cli, "1")[0]["state"] == ("failed" if status else "completed")
+    assert "rank 0 goes on" in log(box) and "rank 1 goes on" in log(box)
+    assert log(box).count("nodelaunch: 2 attempts") == 1 and f"{lost} is lost" in log(box)
+    until(
+        lambda: not own_cluster.output("login", "squeue", "-ht", "running"), "the allocation's end"
+    )
+    await_nothing_left(box)
+
+
 def test_python_api_with_an_array(box, own_cluster):
     box.script("sys.exit(int(os.environ.get('SLURM_ARRAY_TASK_ID') or idle()))")
     program = """
