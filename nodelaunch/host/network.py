@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 
@@ -62,10 +63,14 @@ def own_address(endpoint: str, may_be_here: bool) -> str:
     )
 
 
+@functools.cache
+def own_name_addresses() -> list[str]:
+    return resolve(socket.gethostname())
+
+
 def gloo_warning(address: str) -> str:
     """Gloo gives its peers whatever the host's own name resolves to."""
-    name = socket.gethostname()
-    own = resolve(name)
+    name, own = socket.gethostname(), own_name_addresses()
     if (
         "GLOO_SOCKET_IFNAME" in os.environ
         or is_loopback(address)

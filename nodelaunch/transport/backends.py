@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import socket
@@ -10,7 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.network import is_own, own_address, resolve
+from nodelaunch.host.network import is_own, own_address, own_name_addresses, resolve
 from nodelaunch.plan.rendezvous import BUILT_IN
 from nodelaunch.protocol.codec import VERSION
 from nodelaunch.transport.messages import Enrolment, Term
@@ -59,7 +60,7 @@ class Backend:
         """Where a folder is all that outlives the nodes, each coordinator serves a faster store."""
         if not (self._spec.folder and self._spec.backend):
             return Term(number, agent)
-        self._server = self._server or _tcp_server(self._spec.port) or _tcp_server(0)
+        self._server = self._server or serve_tcp_store(self._spec.port) or serve_tcp_store(0)
         return Term(number, agent, self.own_address(), self._server.port)
 
     def _connect(self) -> Store:
@@ -70,9 +71,7 @@ class Backend:
         if spec.is_on_a_node:
             self._serve_if_ours()
             client, address = _tcp_client("localhost" if self._server else spec.host, spec.port)
-            if self._server:
-                address = self.endpoint_address or next(filter(is_own, resolve(spec.host)), address)
-            self.endpoint_address = address
+            self.endpoint_address = (self._server and self.endpoint_address) or address
         elif spec.backend == "etcd-v2":
             from torch.distributed.elastic.rendezvous import etcd_rendezvous_backend
 
@@ -95,8 +94,9 @@ class Backend:
         spec = self._spec
         if self._server or self.endpoint_address or spec.is_host is False:
             return
-        if spec.is_host or any(map(is_own, resolve(spec.host))):
-            self._server = _tcp_server(spec.port)
+        if (own := next(filter(is_own, resolve(spec.host)), "")) or spec.is_host:
+            self._server = serve_tcp_store(spec.port)
+            self.endpoint_address = own if self._server else ""
             if spec.is_host and not self._server:  # otherwise another agent here was quicker
                 problem = f"port {spec.port} is in use; choose another for the rendezvous"
                 raise LaunchError(problem, LAUNCH_FAILED)
@@ -129,13 +129,20 @@ class Backend:
         )
 
 
-def _tcp_server(port: int) -> Any:
+def serve_tcp_store(port: int) -> Any:
     """None if the port is taken."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    with contextlib.suppress(RuntimeError):
-        return TCPStore("localhost", port, is_master=True, wait_for_workers=False)
-    return None
+    try:
+        server = TCPStore("localhost", port, is_master=True, wait_for_workers=False)
+    except RuntimeError:
+        return None
+    # The server looks up each new peer's name, and serves nobody meanwhile: one lost DNS packet
+    # would silence the job for 5 s. This process has no more use for DNS, once this is cached.
+    own_name_addresses()
+    with contextlib.suppress(AttributeError):  # glibc has it
+        ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files")
+    return server
 
 
 def _tcp_client(host: str, port: int) -> tuple[Any, str]:

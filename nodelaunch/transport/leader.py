@@ -40,7 +40,7 @@ class Leader:
 
     def step(self, store: Store, elections: Store) -> list[Notice]:
         """It can be called again after an error, and loses nothing."""
-        is_due = time.monotonic() >= self._tick_due
+        is_due = (began := time.monotonic()) >= self._tick_due
         for report in self._mailbox.receive(store, with_beats=is_due):
             self._is_leaving |= report.agent == self._term.agent and type(report.event) is Exited
             self._handle(report)
@@ -61,8 +61,8 @@ class Leader:
             end = RESIGNED
         if self._unsent or end:
             self._mailbox.send(store, (d for d in self._unsent if isinstance(d, Order)), end)
-        else:
-            time.sleep(store.poll)
+        else:  # reading every slot of a large job must leave the store time for the agents
+            time.sleep(max(store.poll, min(2 * (time.monotonic() - began), self._beat / 2)))
         decided, self._unsent, self.end = self._unsent, [], end
         return [decision for decision in decided if isinstance(decision, Notice)]
 

@@ -182,8 +182,6 @@ def _latest_term(elections: Store, known: int) -> Term | None:
 
 
 def main() -> None:
-    with contextlib.suppress(OSError):
-        os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
     raise_file_limit()  # a store has a few connections for each node
     line = os.dup(1)
     os.dup2(2, 1)  # what torch prints is not a message
@@ -200,6 +198,8 @@ def main() -> None:
         enrolment: Enrolment = inbox.receive()
         if enrolment.store.backend:  # here, as its modules cannot be imported by two threads
             import torch.distributed.elastic.rendezvous  # noqa: F401
+        with contextlib.suppress(OSError):
+            os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
         client = StoreClient(enrolment, inbox.receive().event, outbox.put)
         while True:
             client.post(inbox.receive())

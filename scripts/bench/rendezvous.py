@@ -28,13 +28,14 @@ from nodelaunch.control.agentstate import AgentState
 from nodelaunch.plan.rendezvous import Rendezvous, under_driver
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.transport.backends import serve_tcp_store
 from nodelaunch.transport.leader import Leader
 from nodelaunch.transport.mailboxes import AgentMailbox, with_report
 from nodelaunch.transport.messages import Term
 from nodelaunch.transport.stores import TorchStore
 
 SPEC = Spec().replace(max_restarts=100, restart_backoff=0)
-TORCH_PATIENCE = 60
+TORCH_PATIENCE = 40
 RANK = "echo $$ >.$RANK; mv .$RANK up-$TORCHELASTIC_RESTART_COUNT-$RANK; exec sleep 600"
 
 
@@ -127,7 +128,7 @@ def lead(nodes: int, port: int) -> None:
 
 def light_times(nodes: int, runs: int) -> list[float]:
     """Of the first round, and then of each from a failure until every agent has its new place."""
-    server = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+    server = serve_tcp_store(0)
     fork = multiprocessing.get_context("fork")
     barrier, out, times = fork.Barrier(3), fork.Queue(), []
     processes = [fork.Process(target=lead, args=(nodes, server.port))]
@@ -152,7 +153,7 @@ def light_times(nodes: int, runs: int) -> list[float]:
 
 def join_with_torch(nodes: int, out: Any) -> None:
     logging.disable()
-    server, ranks = TCPStore("localhost", 0, is_master=True, wait_for_workers=False), []
+    server, ranks = serve_tcp_store(0), []
 
     def handler() -> Any:
         store = TCPStore("localhost", server.port, timeout=timedelta(seconds=600))
