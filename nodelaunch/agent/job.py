@@ -124,7 +124,7 @@ class NodeJob:
             yield
 
     def _prepare(self, undo: contextlib.ExitStack) -> None:
-        """Raise any error that can be foreseen, and only then make the job's files."""
+        """Raise any error that can be found now, and only then make the job's files."""
         spec = self.spec
         if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _FEWEST_FILES:
             problem = f"only {files} files may be open, and the launcher needs {_FEWEST_FILES}"

@@ -34,7 +34,7 @@ def run_past_lost_nodes(job: NodeJob, runtime: Runtime, connect: Callable[[OnOrd
 
     agent = Agent(job, runtime, lambda on_order: connect(lambda order: watch(on_order, order)))
     status, finish = agent.run(), agent.state.finish
-    # With no node to spare, the verdict is Slurm's: it may requeue the job.
+    # If it needs every node, the verdict is Slurm's: it may requeue the job.
     can_do_without = (job.rendezvous.agents or 0) > job.rendezvous.min_nodes
     if finish and finish.lost and finish.speaker == agent.state.agent and can_do_without:
         console.flush(PATIENCE)

@@ -207,7 +207,7 @@ class Spec(Options):
         pet=True,
     )
     rdzv_endpoint = _rendezvous.value(
-        "HOST:PORT", values.endpoint, None, "Where the nodes meet.", pet=True
+        "HOST:PORT", values.endpoint, None, "The rendezvous store.", pet=True
     )
     rdzv_id = _rendezvous.value(
         "ID", nonempty, None, "The job's name, the same on every node.", pet=True
@@ -224,7 +224,7 @@ class Spec(Options):
     )
 
     enable_elastic_training = _rendezvous.switch(
-        "DeepSpeed's elastic mode: meet at the master's address and port, with 100 restarts."
+        "DeepSpeed's elastic mode: a store at the master's address and port, with 100 restarts."
     )
     min_elastic_nodes = _rendezvous.value(
         "N", integer(-1, MAX_NODES), None, "With it: the fewest nodes. Default: 1."
@@ -242,7 +242,7 @@ class Spec(Options):
         "Keep out a host that drops out N times in an hour; 0 never does.",
     )
     health_check = _rendezvous.value(
-        "CMD", nonempty, None, "A shell command that this node must pass before each round."
+        "CMD", nonempty, None, "A shell command that this node must pass before each attempt."
     )
     health_check_timeout = _rendezvous.value("SECONDS", seconds, 300.0, "Its time limit.")
 
@@ -288,7 +288,7 @@ class Spec(Options):
 
     @property
     def wants_rendezvous(self) -> bool:
-        """Whether its nodes meet, if there are several."""
+        """Whether it needs one, if it has several nodes."""
         return self.recovers or self.rdzv_backend != "static"
 
     @property

@@ -74,6 +74,6 @@ def name_live_folder(environ: Mapping[str, str], id: str) -> str:
 def make_live_folder(path: str) -> None:
     make_private(os.path.dirname(path))
     os.mkdir(path, 0o700)
-    # Held for life: systemd-tmpfiles spares a locked folder, however long the job runs.
+    # Held for life: systemd-tmpfiles skips a locked folder, however long the job runs.
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)

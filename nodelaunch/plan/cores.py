@@ -84,7 +84,7 @@ def _hand_out(
 
 
 def _divide(cores: Share, ranks: int) -> list[Share]:
-    """Shares that lie in one NUMA node each, unless there are whole nodes to spare."""
+    """Shares that lie in one NUMA node each, unless each can have whole nodes."""
     nodes = list(_grouped(cores, lambda core: core[0].node).values())
     if (each := len(nodes) // ranks) > 1:
         return [sum(nodes[rank * each : (rank + 1) * each], ()) for rank in range(ranks)]

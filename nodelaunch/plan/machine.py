@@ -55,7 +55,7 @@ class Machine(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     topology: Topology | None = None  # read only when ranks are to be bound
     numactl: Numactl = Numactl()
-    uneven_gpus: bool = False  # among the nodes of its Slurm job, which must then meet to count
+    uneven_gpus: bool = False  # among the nodes of its Slurm job, which then needs a rendezvous
     allocation: Allocation = Allocation()
     cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
     torch_version: tuple[int, ...] = ()  # of the ranks' interpreter; empty if none was found
