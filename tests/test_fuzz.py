@@ -76,6 +76,7 @@ def test_work_on_long_repetitive_text_grows_no_faster_than_the_text(name, unit):
             sys.setprofile(None)
         return next(count)
 
+    calls(2_000)  # the first compiles its regular expressions
     assert calls(2_000) <= 2.5 * calls(1_000)
 
 
