@@ -1,10 +1,11 @@
 """A process launcher for distributed PyTorch training.
 
-The names in `__all__` are the whole public API. Every submodule is private.
+The names in `__all__` are the whole public API. Every other submodule is private.
 """
 
 TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
 if TYPE_CHECKING:
+    from nodelaunch import snapshot
     from nodelaunch.beats import heartbeat
     from nodelaunch.errors import LaunchError
     from nodelaunch.inference import Placement, infer
@@ -20,6 +21,7 @@ __all__ = [
     "find",
     "heartbeat",
     "infer",
+    "snapshot",
     "stop",
     "stop_all",
     "submit",
@@ -38,6 +40,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "snapshot":
+            return __import__("nodelaunch.snapshot", fromlist=["save"])
         if name not in _HOMES:
             raise AttributeError(f"module 'nodelaunch' has no attribute {name!r}")
         value = globals()[name] = getattr(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
@@ -19,12 +21,17 @@ from nodelaunch.plan.rendezvous import given_node_rank
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.snapshots import SOCKET, Commit, Resume, Saved
 from nodelaunch.report import text
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.report.secrets import redact_fields
 from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.channel import listen
 from nodelaunch.transport.link import Link, OnOrder
+
+if TYPE_CHECKING:
+    from nodelaunch.agent.snapshots import Holder
 
 
 class Agent:
@@ -36,6 +43,8 @@ class Agent:
         self._journal = Journal(job.log_folder, runtime.writer, job.machine.environ)
         self._narrator = Narrator(job.spec)
         self._supervisor: Supervisor | None = None
+        self._holder: Holder | None = None  # once a rank has asked for snapshots
+        self._world, self._origin = job.world, 0  # of the latest attempt
         self._meter: ProgressMeter | None = None
         self._last: Outcome | None = None  # of the last attempt that ran here
         self._unsettled: Outcome | None = None  # the same, until the coordinator gives its cause
@@ -51,7 +60,8 @@ class Agent:
         self._send(
             on.Joined(world.host, given_node_rank(job.spec, world), world.local_size, limits)
         )
-        self._signals.listen(lambda cause: self._send(on.Leaving(cause)), self._forward)
+        self._signals.listen(self._leave, self._forward)
+        listen(job.state_folder, SOCKET, runtime.loop, self._on_snapshot_line)
         runtime.loop.after(job.rendezvous.beat, self._beat)
         try:
             self._take_part(standbys := Standbys(job, runtime, self._journal))
@@ -138,6 +148,9 @@ class Agent:
         self._supervisor = supervisor = Supervisor(
             job, runtime, self._journal, standbys, plan, lambda: self._interruption(number)
         )
+        self._world, self._origin = plan.world, start.origin
+        if self._holder:
+            self._holder.begin_attempt(number, start.origin, plan.world, supervisor.ranks)
         supervisor.start()
         self._meter = ProgressMeter(job, runtime, number, supervisor.ranks)
         own = supervisor.await_end(self._last)
@@ -147,6 +160,8 @@ class Agent:
 
         self._last = self._unsettled = outcome = supervisor.stop(self._grace)
         job.forget_attempt(plan)
+        if self._holder:
+            self._holder.end_attempt()
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
@@ -193,6 +208,8 @@ class Agent:
         self._signals.end_job(Cause.now("launch", status, why))
 
     def _exit(self) -> int:
+        if self._holder:
+            self._holder.finish()
         job, runtime, agreed = self._job, self._runtime, self.state.finish
         finish = self._verdict()
         self._settle(finish.last)
@@ -233,7 +250,7 @@ class Agent:
     # At any time
 
     def _send(self, event: on.AgentEvent) -> None:
-        if self._job.has_peers and not isinstance(event, on.Beat | on.Joined):
+        if self._job.has_peers and not isinstance(event, on.Beat | on.Joined | Saved):
             event = redact_fields(event, self._job.machine.environ)
         self._link.send(self.state.report(event))
 
@@ -262,6 +279,33 @@ class Agent:
             case do.Collect(request) if request != self._collecting:
                 self._collecting = request
                 self._collect(request)
+            case Resume() | Commit() if self._holder and order.attempt == self._done_with:
+                self._holder.obey(order.command)
+                if isinstance(order.command, Resume):
+                    self._note_resume(order.command)
+
+    def _note_resume(self, resume: Resume) -> None:
+        if notices := list(self._narrator.resumed(resume)):
+            step = resume.copy.step if resume.copy else None
+            fields = {"step": step, "source": resume.whence, "steps_lost": resume.lost}
+            self._journal.note("resume", attempt=self._done_with, **fields)
+            self._tell(notices, speaker="another" if self._world.node_rank else "")
+
+    def _on_snapshot_line(self, line: socket.socket) -> None:
+        from nodelaunch.agent.snapshots import Holder
+
+        if not self._holder and self._supervisor:
+            self._holder = Holder(self._job, self._runtime, self._journal, self._send)
+            self._holder.begin_attempt(
+                self._done_with, self._origin, self._world, self._supervisor.ranks
+            )
+        if self._holder:
+            self._holder.accept(line)
+
+    def _leave(self, cause: Cause) -> None:
+        if self._holder:
+            self._holder.hurry()
+        self._send(on.Leaving(cause))
 
     def _collect(self, request: int) -> None:
         if meter := self._meter:
@@ -273,6 +317,8 @@ class Agent:
 
     def _forward(self, signum: int) -> None:
         if self._supervisor and signum in self._signals.forwarded:
+            if self._holder:
+                self._holder.hurry()
             for rank in self._supervisor.ranks:
                 if not rank.end:
                     rank.forward(signum)

@@ -138,6 +138,8 @@ class NodeJob:
             save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)
         if spec.enable_each_rank_log:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
+        if spec.snapshot_dir:
+            make_log_folder(spec.snapshot_dir, "--snapshot_dir")
         if self.log_folder:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
             os.mkdir(self.log_folder, 0o777 if spec.log_dir else 0o700)

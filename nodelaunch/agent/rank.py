@@ -26,6 +26,7 @@ class Rank:
         self.streams = (out, err)
         self.end: RankEnd | None = None
         self.sent: set[int] = set()  # the signals that we sent to stop it
+        self.saved_at = 0.0  # a snapshot
 
     def on_exit(self, code: int, usage: resource.struct_rusage, may_read_files: bool) -> None:
         for stream in self.streams:
@@ -62,15 +63,16 @@ class Rank:
         return LiveRank(self.plan.rank, *self.process.identity, self.plan.state_file)
 
     def last_beat(self) -> float:
-        """When it last called heartbeat(); 0 if it never has."""
+        """When it last called heartbeat(), or saved since; 0 if it has never called it."""
         try:
             with open(f"{self.plan.state_file}.beat", "rb") as file:
-                return int.from_bytes(file.read(8), "little") / 1e9
+                beat = int.from_bytes(file.read(8), "little") / 1e9
+                return beat and max(beat, self.saved_at)
         except OSError:
             return 0
 
     def progress_at(self) -> float:
-        return self.last_beat() or max(stream.written_at for stream in self.streams)
+        return self.last_beat() or max(self.saved_at, *(s.written_at for s in self.streams))
 
     def excused_at(self) -> float:
         """When it last waited for a slow reader, or for a person at a debugger's prompt."""

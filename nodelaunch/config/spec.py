@@ -198,6 +198,14 @@ class Spec(Options):
     preload = _restarts.value(
         "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
     )
+    snapshot_dir = _restarts.value(
+        "DIR",
+        nonempty,
+        None,
+        "Write snapshots there too, and resume from there. Nodes must share it.",
+    )
+    snapshot_interval = _restarts.value("SECONDS", seconds, 600.0, "The time between those writes.")
+    snapshot_keep = _restarts.value("N", integer(1, 10**6), 3, "How many of them are kept.")
 
     rdzv_backend = _rendezvous.value(
         "NAME",
@@ -289,7 +297,7 @@ class Spec(Options):
     @property
     def wants_rendezvous(self) -> bool:
         """Whether it needs one, if it has several nodes."""
-        return self.recovers or self.rdzv_backend != "static"
+        return self.recovers or self.rdzv_backend != "static" or bool(self.snapshot_dir)
 
     @property
     def passes_local_rank(self) -> bool:
@@ -343,6 +351,8 @@ class Spec(Options):
         if not has_rendezvous:
             idle |= {"rdzv_conf", "local_addr", "node_unit", "no_grow", "grow_cooldown"}
             idle |= {"max_node_drops"}
+        if not self.snapshot_dir:
+            idle |= {"snapshot_interval", "snapshot_keep"}
         if not self.enable_elastic_training:
             idle |= {"min_elastic_nodes", "max_elastic_nodes"}
         if not has_rendezvous and (self.rdzv_backend != "static" or self.standalone):

@@ -12,12 +12,14 @@ from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.hangs import Inquiry, overdue
 from nodelaunch.control.restarts import Budget
 from nodelaunch.control.roster import Roster
+from nodelaunch.control.snapshots import Ledger
 from nodelaunch.errors import HANG, LAUNCH_FAILED, USAGE
 from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Progress
+from nodelaunch.protocol.snapshots import Offered, Saved
 from nodelaunch.report.hang import describe_stacks
 from nodelaunch.report.hosts import name_hosts
 
@@ -46,7 +48,8 @@ class Coordinator:
         self._budget = Budget(spec, summary.restarts, summary.failures)
         self._number, self._members = summary.attempt, summary.members
         self._attempt = Attempt(summary.members, summary.began) if summary.is_running else None
-        self._standing = summary.standing
+        self._standing, self._history = summary.standing, summary.history
+        self._ledger = self._new_ledger()
         self._unstarted: dict[str, do.Start] = {}
         self._progress: dict[str, Progress] = {}
         self._inquiry: Inquiry | None = None
@@ -126,6 +129,9 @@ class Coordinator:
                 self._forget(agent, self._cause(f"{roster.agents[agent].host} has left"))
             case on.Joined():
                 pass
+            case Saved() | Offered():
+                if event.attempt == self._number and self._attempt:
+                    self._on_snapshot(agent, event)
             case _ if event.attempt == self._number:
                 self._on_state(agent, event)
 
@@ -160,6 +166,16 @@ class Coordinator:
             self._roster.answer(agent, None, self._now)
             if not (self._rendezvous.assigns_ranks or self.finish):
                 self._finish(self._cause(event.problem, "launch"))
+
+    def _on_snapshot(self, agent: str, event: Saved | Offered) -> None:
+        if isinstance(event, Offered):
+            if resume := self._ledger.offered(agent, event):
+                self._send(resume)
+        elif commit := self._ledger.saved(agent, event, self._now):
+            self._send(commit)
+
+    def _new_ledger(self) -> Ledger:
+        return Ledger(len(self._members), self._history, self._spec.snapshot_interval, self._now)
 
     def _note_progress(self, agent: str, progress: Progress | None) -> None:
         if progress and progress.attempt == self._number:
@@ -254,8 +270,8 @@ class Coordinator:
         self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
         for agent, start in self._unstarted.items():
             self._send(start, agent)
-        if self._standing:
-            self._send(self._standing)
+        for command in filter(None, [*(self._ledger.standing if attempt else ()), self._standing]):
+            self._send(command)
         if self._inquiry:
             self._send(do.Collect(self._inquiry.number))
         elif attempt and not attempt.cause and self._overdue():
@@ -329,11 +345,12 @@ class Coordinator:
 
     def _start(self, members: list[str]) -> None:
         self._attempt, self._members = Attempt(members, self._now), tuple(members)
-        self._standing, self._progress = None, {}
+        self._standing, self._progress, self._ledger = None, {}, self._new_ledger()
+        origin = int((self._epoch + self._now) * 1000)
         self._save()
         for agent, place in self._roster.place(members).items():
             start = do.Start(
-                self._budget.restarts, place if self._rendezvous.assigns_ranks else None
+                self._budget.restarts, place if self._rendezvous.assigns_ranks else None, origin
             )
             self._unstarted[agent] = start
             self._send(start, agent)
@@ -380,6 +397,7 @@ class Coordinator:
         is_counted = cause.is_failure and not attempt.lost_a_node
         if is_counted:
             self._budget = self._budget.after(cause, self._now, self._now - attempt.began)
+        self._history = self._ledger.close(has_failed=is_counted)
         pause = self._budget.delay() if is_counted else 0
         self._roster.note_drops(attempt.to_blame(), self._now)
         self._roster.reopen()
@@ -411,6 +429,7 @@ class Coordinator:
             restarts=self._budget.restarts,
             failures=self._budget.failures,
             standing=self._standing,
+            history=self._history,
         )
         self._decisions.append(summary)
 

@@ -49,10 +49,10 @@ def find_world(spec: Spec, machine: Machine) -> World:
         world = _from_task(spec, machine, task)
     else:
         world = _alone(spec, machine)
-    if world.task and spec.restarts:
+    if world.task and (spec.restarts or spec.snapshot_dir):
         raise LaunchError(
-            f"--max_restarts needs one agent a node, but {world.task.source} has started one for "
-            "each rank; use --ntasks-per-node=1"
+            f"--{'max_restarts' if spec.restarts else 'snapshot_dir'} needs one agent a node, but "
+            f"{world.task.source} has started one for each rank; use --ntasks-per-node=1"
         )
     if spec.may_gain_nodes or (world.nodes > 1 and spec.wants_rendezvous):
         world = world._replace(has_rendezvous=True, master_port=world.master_port or DEFAULT_PORT)

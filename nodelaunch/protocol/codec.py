@@ -6,7 +6,7 @@ import json
 from types import ModuleType
 from typing import Any
 
-from nodelaunch.protocol import commands, events, evidence
+from nodelaunch.protocol import commands, events, evidence, snapshots
 
 VERSION = 2  # raise it when two installs could no longer work together
 
@@ -27,7 +27,11 @@ class Decoder:
     """Knows the events and commands, and the messages that `more` defines."""
 
     def __init__(self, *more: ModuleType) -> None:
-        found = [v for module in (commands, events, evidence, *more) for v in vars(module).values()]
+        found = [
+            v
+            for module in (commands, events, evidence, snapshots, *more)
+            for v in vars(module).values()
+        ]
         self._kinds = {v.__name__.lower(): v for v in found if hasattr(v, "_field_defaults")}
         self._json = json.JSONDecoder(object_hook=self._build)
 

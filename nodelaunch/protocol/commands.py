@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.snapshots import Commit, History, Resume
 
 
 class Heartbeat(NamedTuple):
@@ -37,6 +38,7 @@ class Place(NamedTuple):
 class Start(NamedTuple):
     restarts: int
     place: Place | None  # None: as the agent's flags say
+    origin: int = 0  # tells this attempt's snapshots from those of any other
 
 
 class Stop(NamedTuple):
@@ -65,7 +67,7 @@ class Finish(NamedTuple):
     lost: tuple[int, ...] = ()
 
 
-Command = Heartbeat | Prepare | Start | Stop | Collect | Signal | Refuse | Finish
+Command = Heartbeat | Prepare | Start | Stop | Collect | Signal | Refuse | Finish | Resume | Commit
 
 
 class Order(NamedTuple):
@@ -99,6 +101,7 @@ class Summary(NamedTuple):
     restarts: int = 0
     failures: tuple[Failure, ...] = ()
     standing: Prepare | Stop | Finish | None = None  # the command that holds now
+    history: History = History()
 
 
 class Notice(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.protocol.snapshots import Offered, Saved
 
 
 class Joined(NamedTuple):
@@ -80,7 +81,7 @@ class Exited(NamedTuple):
 
 
 State = Ready | Unfit | Started | Stopping | Stopped  # each supersedes those before it
-AgentEvent = Joined | State | Beat | Collected | Leaving | Exited
+AgentEvent = Joined | State | Beat | Collected | Leaving | Exited | Offered | Saved
 
 
 class Report(NamedTuple):

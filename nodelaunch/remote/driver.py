@@ -14,6 +14,7 @@ from nodelaunch.plan.rendezvous import is_open_to_others, under_driver
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.snapshots import Resume
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.observer import Observer
 from nodelaunch.remote.relay import Relay
@@ -101,6 +102,9 @@ class Driver:
                     if isinstance(command, do.Prepare) and attempt > self._attempt:
                         self._attempt, self._succeeded = attempt, set()
                         for notice in self._narrator.restarting(command):
+                            self._console.tell(notice)
+                    elif isinstance(command, Resume):
+                        for notice in self._narrator.resumed(command):
                             self._console.tell(notice)
                     self._fleet.send(decision, self._fleet.by_token.get(agent))
                 case do.Notice():

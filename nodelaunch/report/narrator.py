@@ -11,14 +11,17 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Finish, Notice, Prepare
 from nodelaunch.protocol.events import Stopped, Timing
+from nodelaunch.protocol.snapshots import Resume
 from nodelaunch.report.hosts import describe_hosts
 from nodelaunch.report.text import describe_cause
+from nodelaunch.wording import counted
 
 
 class _Past(NamedTuple):
     attempt: int
     timing: Timing
     cause: Cause | None = None
+    resume: Resume | None = None
 
 
 class Narrator:
@@ -27,6 +30,7 @@ class Narrator:
         self._past: list[_Past] = []
         self._latest: _Past | None = None  # until its cause is settled
         self._stopped: dict[str, Stopped] = {}  # in that attempt, by host
+        self._resume: Resume | None = None  # likewise
 
     def stopped(self, host: str, event: Stopped, now: float) -> None:
         if not event.timing or (self._past and event.attempt <= self._past[-1].attempt):
@@ -35,6 +39,20 @@ class Narrator:
         timing = Timing(*(when and when + shift for when in event.timing))
         merged = _merged(self._latest.timing, timing) if self._latest else timing
         self._latest, self._stopped[host] = _Past(event.attempt, merged), event
+
+    def resumed(self, resume: Resume) -> Iterator[Notice]:
+        if resume.action != "use" or self._resume:
+            return
+        self._resume = resume
+        lost = "" if resume.lost is None else f"; {counted(resume.lost, 'step')} lost"
+        if resume.why_older:
+            yield Notice("warning", f"{resume.why_older}, so it goes back to an older snapshot")
+        if resume.copy:
+            whence = f"step {resume.copy.step}, from {resume.whence}"
+            yield Notice("info", f"resuming from the snapshot of {whence}{lost}")
+        elif resume.lost:
+            fix = "a lost node's shards come only from --snapshot_dir"
+            yield Notice("warning", f"no snapshot is complete on every rank{lost} ({fix})")
 
     def restarting(self, prepare: Prepare) -> Iterator[Notice]:
         yield from self._tell_attempt(prepare.last)
@@ -75,8 +93,9 @@ class Narrator:
 
     def _settle(self, cause: Cause | None) -> None:
         if self._latest:
-            self._past.append(self._latest._replace(cause=cause and cause._replace(error="")))
-        self._latest, self._stopped = None, {}
+            cause = cause and cause._replace(error="")
+            self._past.append(self._latest._replace(cause=cause, resume=self._resume))
+        self._latest, self._stopped, self._resume = None, {}, None
 
     def _fates(self, host: str, why_lost: str, cause: Cause | None) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
@@ -100,8 +119,11 @@ def _merged(one: Timing, other: Timing) -> Timing:
 
 def _describe_attempts(attempts: Sequence[_Past]) -> str:
     lines = [f"{len(attempts)} attempts, with {_describe_gaps([a.timing for a in attempts])}:"]
-    for (number, timing, cause), following in zip_longest(attempts, attempts[1:]):
+    for (number, timing, cause, resume), following in zip_longest(attempts, attempts[1:]):
         line = f"  attempt {number} ran {timing.failed - timing.started:.1f} s"
+        if resume and resume.copy:
+            line += f" from step {resume.copy.step}"
+            line += "" if resume.lost is None else f" ({counted(resume.lost, 'step')} lost)"
         if following:
             line += f", and the next started {following.timing.started - timing.failed:.2f} s later"
         lines.append(f"{line}: {cause.summary if cause else 'succeeded'}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import select
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -81,3 +82,19 @@ class LineReader:
             self._loop.forget(self._fd)
             self.ended = True
             self._on_end()
+
+
+def listen(folder: str, name: str, loop: Loop, on_line: Callable[[socket.socket], object]) -> None:
+    """On a unix socket in that folder, if it can be made."""
+
+    def accept() -> None:
+        with contextlib.suppress(OSError):
+            on_line(listener.accept()[0])
+
+    with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
+        handle = os.open(folder, os.O_PATH)  # a socket's own path may have only 107 bytes
+        closing.callback(os.close, handle)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        listener.bind(f"/proc/self/fd/{handle}/{name}")
+        listener.listen(4096)
+        loop.watch(listener.fileno(), accept)

@@ -1,6 +1,7 @@
 """Trains a GPT-2 with Hugging Face's Trainer and `datasets`, on Python's own reference manual.
 
-It knows nothing of nodelaunch, and downloads nothing. Each rank prints its pid with each step.
+It downloads nothing, and knows nothing of nodelaunch unless it is given --snapshots. Each rank
+prints its pid with each step.
 """
 
 from __future__ import annotations
@@ -35,6 +36,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         print(f"rank {args.process_index} pid {os.getpid()} step {state.global_step}", flush=True)
 
+
+class Whole(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # A kill can cut a checkpoint short, so only one that every rank has finished counts.
         torch.distributed.barrier()
@@ -55,6 +58,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--output", type=Path, default=Path("checkpoints"))
+    parser.add_argument("--snapshots", action="store_true", help="in place of checkpoints")
     args = parser.parse_args()
 
     text = list(" ".join(topics[name] for name in sorted(topics)).encode())
@@ -75,9 +79,14 @@ def main() -> None:
         disable_tqdm=True,
         report_to="none",
     )
-    trainer = Trainer(model, settings, train_dataset=data, callbacks=[Progress()])
-    saved = checkpoints(args.output)
-    trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+    if args.snapshots:
+        from snapshot_trainer import SnapshotTrainer
+
+        SnapshotTrainer(model, settings, train_dataset=data, callbacks=[Progress()]).train()
+    else:
+        trainer = Trainer(model, settings, train_dataset=data, callbacks=[Progress(), Whole()])
+        saved = checkpoints(args.output)
+        trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
     if settings.process_index == 0:
         weights = b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())
         print(f"weights {hashlib.sha256(weights).hexdigest()[:16]}")

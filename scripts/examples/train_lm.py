@@ -1,7 +1,8 @@
 """Trains a small character-level transformer with DDP on Python's own reference manual.
 
-It knows nothing of nodelaunch, and runs under torchrun too. Each step's global batch depends on
-the step alone, so the result is the same for any number of ranks and across restarts.
+It runs under torchrun too, and knows nothing of nodelaunch unless it is given --snapshots. Each
+step's global batch depends on the step alone, so the result is the same for any number of ranks
+and across restarts.
 """
 
 from __future__ import annotations
@@ -90,6 +91,13 @@ def train(args: argparse.Namespace, device: torch.device, signals: list[int]) ->
     text, model = load_text(), LanguageModel().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     done = resume(args.checkpoint, model, optimizer)
+    if args.snapshots:
+        from nodelaunch import snapshot
+
+        if saved := snapshot.load():
+            done, state = saved
+            model.load_state_dict(state["model"])
+            optimizer.load_state_dict(state["optimizer"])
     parallel = DistributedDataParallel(model)
     # DDP lays out its buckets anew after one step, which changes the order of its sums. A step
     # that is thrown away keeps the weights bit for bit the same after a resume.
@@ -106,6 +114,9 @@ def train(args: argparse.Namespace, device: torch.device, signals: list[int]) ->
         optimizer.zero_grad()
         torch.autograd.backward(loss * world)  # DDP averages, and the shares may be uneven
         optimizer.step()
+        if args.snapshots:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            snapshot.save(step, state, replicated=True)
 
         shared = torch.tensor([loss.item(), len(signals)], device=device)
         dist.all_reduce(shared)
@@ -127,6 +138,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--checkpoint", type=Path, help="the file to save to and resume from")
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
+    parser.add_argument("--snapshots", action="store_true", help="save one at each step")
     parser.add_argument("--crash_at", type=int, help="kill the last rank at this step, once")
     parser.add_argument("--local_rank", type=int, help="passed by DeepSpeed's launcher")
     args = parser.parse_args()

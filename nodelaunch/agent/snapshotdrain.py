@@ -1,0 +1,105 @@
+"""The memory that holds a snapshot, and the helper that drains it to disk."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import time
+from collections.abc import Sequence
+
+from nodelaunch.agent.job import NodeJob
+from nodelaunch.agent.journal import Journal
+from nodelaunch.host.sysfs import read_text
+from nodelaunch.protocol.snapshots import Copy
+from nodelaunch.report.lastwords import last_words
+from nodelaunch.report.outcome import describe_exit
+from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.kernel import nameless_file
+from nodelaunch.system.spawn import own_python, spawn
+
+_STUCK_AFTER = 120.0  # an fsync of many gigabytes shows no progress either
+
+
+class Slot:
+    def __init__(self) -> None:
+        self.copy: Copy | None = None  # None while it is being filled
+        self.rank = 0  # whose it is
+
+    @functools.cached_property
+    def fd(self) -> int:
+        return nameless_file()
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    @property
+    def untouched(self) -> int:
+        """What it will yet take of the node's memory."""
+        return max(self.size - os.fstat(self.fd).st_blocks * 512, 0)
+
+
+class Drain:
+    """One snapshot at a time. Does nothing without --snapshot_dir."""
+
+    def __init__(self, job: NodeJob, runtime: Runtime, journal: Journal) -> None:
+        self._job, self._runtime, self._journal = job, runtime, journal
+        self.folder = os.path.abspath(job.spec.snapshot_dir) if job.spec.snapshot_dir else ""
+        self._reading: Sequence[Slot] = ()
+        self._next: tuple[Copy, Sequence[Slot]] | None = None
+        self._written: Copy | None = None
+        self._pid, self._problem = 0, ""
+
+    def is_reading(self, slot: Slot) -> bool:
+        return slot in self._reading
+
+    def write(self, copy: Copy, slots: Sequence[Slot]) -> None:
+        if self._reading:
+            self._next = copy, slots
+        elif self.folder and copy != self._written and all(slot.copy == copy for slot in slots):
+            try:
+                self._start(copy, slots)
+            except OSError as error:
+                self._complain(copy, str(error.strerror))
+
+    def wait(self) -> None:
+        """For as long as it moves, unless the user is in a hurry."""
+        runtime, seen, moved_at = self._runtime, "", time.monotonic()
+        while not runtime.loop.run_until(lambda: not self._reading or runtime.signals.hurry, 1):
+            if (done := read_text(f"/proc/{self._pid}/io")) != seen:
+                seen, moved_at = done, time.monotonic()
+            elif time.monotonic() - moved_at > _STUCK_AFTER:
+                runtime.console.warning(f"the last snapshot is lost: {self.folder} does not answer")
+                self._reading, self.folder = (), ""
+
+    def _start(self, copy: Copy, slots: Sequence[Slot]) -> None:
+        job, began, buffers = self._job, time.monotonic(), [(s.rank, s.fd) for s in slots]
+        task = json.dumps([self.folder, job.spec.snapshot_keep, copy, buffers])
+        argv, log = [*own_python("nodelaunch.snapshot.files"), task], nameless_file()
+
+        def on_exit(code: int, _: object) -> None:
+            said = last_words(os.pread(log, 1 << 16, 0)).last_line
+            os.close(log)
+            if code:
+                self._complain(copy, said or f"the writer {describe_exit(code)}")
+            else:
+                self._written, self._problem, seconds = copy, "", time.monotonic() - began
+                path = f"{self.folder}/{copy.folder}"
+                self._journal.note("snapshot", step=copy.step, folder=path, seconds=seconds)
+                self._runtime.console.info(f"step {copy.step} is written to {path}")
+            self._reading, waiting, self._next = (), self._next, None
+            if waiting:
+                self.write(*waiting)
+
+        self._pid = spawn(argv, job.machine.environ, (log, log, log), keep=[s.fd for s in slots])
+        self._runtime.tree.adopt(self._pid, on_exit, is_helper=True)
+        self._reading = slots
+
+    def _complain(self, copy: Copy, problem: str) -> None:
+        if problem != self._problem:
+            self._problem = problem
+            self._runtime.console.warning(
+                f"cannot write the snapshot of step {copy.step} to {self.folder} ({problem}); the "
+                "older ones there are whole, and the one in memory is kept"
+            )

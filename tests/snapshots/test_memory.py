@@ -1,0 +1,260 @@
+"""What a rank saves is what it gets back, whenever it is killed."""
+
+import contextlib
+import os
+import random
+import re
+import subprocess
+import sys
+import sysconfig
+import time
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import NOBODY, ROOT, TRAIN, need
+from machines import write_sysroot
+from warm import events
+
+START = "import torch; from nodelaunch import snapshot\n"
+EVERY_KIND = """
+    import collections, random, torch
+    from nodelaunch import snapshot
+
+    def make():
+        torch.manual_seed(0); random.seed(0)
+        names = "bool uint8 int8 int16 int32 int64 uint16 float16 bfloat16 float32 float64"
+        names += " complex64 complex128 float8_e4m3fn float8_e5m2"
+        base, tied = torch.rand(6, 5) * 9, torch.rand(3)
+        return {
+            "dtypes": [base.to(getattr(torch, name)) for name in names.split()],
+            "views": (base.t(), base[::2, 1:], base[0].expand(4, 5), base[2, 2], base[:0]),
+            "last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+            "conj": (z := torch.rand(3, dtype=torch.complex64), z.conj()),
+            "tied": collections.OrderedDict(a=tied, b=tied.detach()),
+            "parameter": torch.nn.Parameter(torch.rand(2)),
+            "grad": torch.rand(2, requires_grad=True),
+            "sparse": torch.eye(3).to_sparse(),
+            "plain": {1: None, "é": [b"\\xff", 2**70, 1.5, {3}], "random": random.getstate()},
+            "generator": torch.get_rng_state(),
+        }
+
+    def check(state):
+        def same(a, b):
+            assert type(a) is type(b), (a, b)
+            if isinstance(a, torch.Tensor):
+                assert (a.dtype, a.layout, a.requires_grad) == (b.dtype, b.layout, b.requires_grad)
+                assert torch.equal(*(t.to_dense().to(torch.complex128) for t in (a, b)))
+            elif isinstance(a, dict):
+                assert list(a) == list(b)
+                same(list(a.values()), list(b.values()))
+            elif isinstance(a, (list, tuple)):
+                [same(x, y) for x, y in zip(a, b, strict=True)]
+            else:
+                assert a == b
+        same(make(), state)
+        assert state["tied"]["a"] is state["tied"]["b"]
+        assert state["last"].is_contiguous(memory_format=torch.channels_last)
+        print("the same")
+"""
+
+
+def test_every_kind_of_state_comes_back_from_memory_from_disk_and_through_torch_alone(box):
+    box.write("kinds.py", EVERY_KIND)
+    box.script("""
+        from kinds import *
+        if saved := snapshot.load():
+            snapshot.save(8, {}); snapshot.save(9, {"other": torch.ones(999)}) if ATTEMPT else None
+            check(saved[1])  # which later saves have not touched
+        else:
+            snapshot.save(7, make()); sys.exit(1)
+    """)
+    assert "the same" in box.run("--nproc=1", "--max_restarts=1", "train.py").out
+    assert box.run("--nproc=1", "--snapshot_dir=d", "train.py").status == 1
+    (path,) = box.path.glob("d/step-000000007-*/rank-0-of-1.pt")
+    code = "import sys; from kinds import *; found = torch.load(sys.argv[1], weights_only=True)\n"
+    code += "check(found.pop('state')); print(found)"
+    alone = box.spawn([sys.executable, "-c", code, path])
+    assert alone.wait() == 0 and "{'version': 1, 'step': 7}" in alone.out
+    job = box.run("--nproc=1", "--snapshot_dir=d", "train.py")
+    assert "the same" in job.out and "snapshot of step 7, from disk" in job.err
+
+
+def test_objects_of_the_script_generators_and_loader_state_come_back(box):
+    source = """
+        import numpy, torch
+        from nodelaunch import snapshot
+        class Loader: pass
+        if saved := snapshot.load():
+            loader = saved[1]
+            assert torch.equal(torch.rand(3, generator=loader.generator), loader.coming)
+            assert loader.order.tolist() == [0, 1, 2]
+        else:
+            loader = Loader()
+            loader.generator, loader.order = torch.Generator().manual_seed(5), numpy.arange(3)
+            loader.coming = torch.rand(3, generator=torch.Generator().manual_seed(5))
+            snapshot.save(numpy.int64(1), loader); sys.exit(1)
+    """
+    assert box.launch(1, source, "--max_restarts=1").wait() == 0
+
+
+# No collective, so ranks run ahead of each other. The big tensor makes most kills land in a save.
+RANDOM_WALK = """
+    import hashlib, torch
+    from nodelaunch import snapshot
+    def advance(state, step):
+        state["weights"].mul_(0.5).add_(torch.rand(64, generator=state["generator"]))
+        state["big"][::4096] = step
+    def fresh():
+        generator = torch.Generator().manual_seed(RANK)
+        return {"weights": torch.zeros(64), "generator": generator, "big": torch.zeros(1 << 19)}
+    step, state = snapshot.load(weights_only=False) or (0, fresh())
+    assert state["big"][::4096].eq(step).all()
+    mark(f"resumed-{ATTEMPT}-{RANK}", f"{os.getpid()} {step}")
+    last = os.path.exists(MARKS + "/finish") and step + 5
+    while not last or step < last:
+        advance(state, step := step + 1)
+        snapshot.save(step, state)
+    calm = fresh()
+    for each in range(1, step + 1):
+        advance(calm, each)
+    assert all(torch.equal(state[name], calm[name]) for name in ("weights", "big"))
+    print("bit for bit at", step)
+"""
+
+
+def test_kills_at_random_moments_change_no_bit(box):
+    kills, chance = int(os.environ.get("TEST_KILLS", "200")), random.Random(15)
+    flags = ["--max_restarts=1000", "--snapshot_dir=d", "--snapshot_interval=0.3"]
+    job = box.launch(3, RANDOM_WALK, *flags)
+    for attempt in range(kills):
+        found = (box.read(f"resumed-{attempt}-{rank}").split() for rank in range(3))
+        pids, steps = zip(*found, strict=True)
+        assert len(set(steps)) == 1
+        time.sleep(chance.uniform(0, 0.04))  # the random moment
+        if attempt == kills - 1:
+            box.mark("finish")
+        for helper in job.supervisor.children() if chance.random() < 0.2 else ():
+            with contextlib.suppress(psutil.Error):
+                if "snapshot.files" in " ".join(helper.cmdline()):
+                    helper.kill()
+        psutil.Process(int(chance.choice(pids))).kill()
+    assert job.wait() == 0 and job.out.count("bit for bit") == 3 and int(steps[0]) > kills / 4
+    for path in box.path.glob("d/*/*.pt"):
+        assert zipfile.ZipFile(path).testzip() is None
+
+
+def test_rank_that_runs_ahead_keeps_the_complete_step(box):
+    source = """
+        import torch; from nodelaunch import snapshot
+        if saved := snapshot.load():
+            print("resumed", *saved); sys.exit()
+        snapshot.save(1, f"one of {RANK}")
+        if RANK: await_mark("ahead"); sys.exit(1)
+        for step in range(2, 9): snapshot.save(step, "too new")
+        mark("ahead"); idle()
+    """
+    job = box.launch(2, source, "--max_restarts=1", "--log_dir=logs")
+    assert job.wait() == 0 and job.err.count("every rank must save the same steps") == 1
+    assert sorted(job.out.splitlines()) == ["resumed 1 one of 0", "resumed 1 one of 1"]
+    assert re.search(r"attempt 1 ran .* from step 1 \(7 steps lost\)", job.err)
+    (event,) = (event for event in events(box, "resume") if event["attempt"])
+    assert (event["step"], event["source"], event["steps_lost"]) == (1, "memory", 7)
+
+
+def test_state_that_keeps_failing_is_left_for_an_older_one(box):
+    source = """
+        import torch; from nodelaunch import snapshot
+        step, state = snapshot.load() or (0, "good")
+        print("from", step)
+        if not ATTEMPT:
+            snapshot.save(1, "good"); snapshot.save(2, state := "poisoned")
+        sys.exit(state == "poisoned")
+    """
+    job = box.launch(1, source, "--max_restarts=5")
+    assert job.wait() == 0 and job.out.split()[1::2] == ["0", "2", "2", "1"]
+    assert "2 attempts have failed without passing step 2, so it goes back" in job.err
+
+
+def test_saves_are_progress_and_their_end_is_a_hang(box):
+    source = START + "for n in range(30): snapshot.save(n, n); time.sleep(0.1)\nready(); idle()"
+    job = box.launch(1, source, "--hang_timeout=1.5", "--first_progress_timeout=200")
+    assert job.wait() == 124 and box.marked("ready0")
+
+
+def test_memory_is_two_copies_of_the_supervisors_and_goes_with_it(box):
+    source = "for n in range(5): snapshot.save(n, torch.ones(1 << 24), replicated=True)\n"
+    job = box.launch(2, START + source + "ready(); idle()")
+    box.ready(2)
+    supervisor = job.supervisor
+    links = [
+        path
+        for path in Path(f"/proc/{supervisor.pid}/fd").iterdir()
+        if "memfd" in os.readlink(path)
+    ]
+    assert 128 << 20 <= sum(path.stat().st_blocks * 512 for path in links) < 131 << 20
+    assert not any("torch" in mapped.path for mapped in supervisor.memory_maps())
+    supervisor.kill()
+    box.await_nothing_left()
+
+
+def test_state_that_will_not_fit_is_refused_before_it_is_copied(box):
+    write_sysroot(box.path / "root")
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 150000 kB\n")
+    source = START + "snapshot.save(1, torch.ones(1 << 23))"
+    job = box.launch(1, source, env={"NODELAUNCH_SYSROOT": "root"})
+    assert job.wait() == 1 and "snapshots need 65 MiB more memory, for two copies" in job.report
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        ("snapshot.save(2, 0); snapshot.save(1, 0)", "got step 1 after step 2"),
+        ("snapshot.save({}, 1)", "cannot be interpreted as an integer"),
+        ("snapshot.save(1, lambda: 0)", "Can't pickle"),
+    ],
+)
+def test_mistakes_are_named(box, call, said):
+    job = box.launch(1, START + call)
+    assert job.wait() == 1 and said in job.report
+
+
+@pytest.mark.parametrize(
+    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]]
+)
+def test_without_a_launcher_it_says_so_once(box, launcher):
+    source = "from nodelaunch import snapshot\nassert snapshot.load() is None\n"
+    job = box.spawn([sys.executable, *launcher, box.script(source + "snapshot.save(1, {})\n" * 2)])
+    assert job.wait() == 0 and job.err.count("no launcher holds the snapshots") == 1
+
+
+@pytest.mark.shared_data  # it depends on where torch is installed
+def test_ordinary_user_has_snapshots(public):
+    public.env["NODELAUNCH_STATE_DIR"] = str(public.path / "state")
+    source = """
+        from nodelaunch import snapshot
+        if ATTEMPT: print(snapshot.load())
+        else: snapshot.save(3, "kept"); sys.exit(1)
+    """
+    words = ["-m", "nodelaunch", "--nproc=1", "--max_restarts=1", "--snapshot_dir=d"]
+    env = {"PYTHONPATH": os.pathsep.join([str(public.path), sysconfig.get_path("purelib")])}
+    can_import = subprocess.run(
+        ["/usr/bin/python3", "-c", "import torch"], env=env, cwd="/", **NOBODY
+    )
+    need(can_import.returncode == 0, "a torch that any user can import")
+    job = public.spawn(["/usr/bin/python3", *words, public.script(source)], env=env, **NOBODY)
+    assert job.wait() == 0 and "(3, 'kept')" in job.out and list(public.path.glob("d/*/*.pt"))
+
+
+@pytest.mark.parametrize(
+    "script", [[TRAIN, "--snapshots"], [ROOT / "scripts/examples/train_fsdp.py"]]
+)
+def test_examples_resume_to_the_same_weights(box, script):
+    words = ["--nproc=2", "--preload=torch,torch._dynamo", "--max_restarts=1", "--snapshot_dir"]
+    calm = box.run(*words, "calm", *script, "--steps=20")
+    killed = box.run(*words, "d", *script, "--steps=12", "--crash_at=8")
+    resumed = box.run(*words, "d", *script, "--steps=20")
+    assert re.search("from step [67]\n", killed.out) and "from step 12\n" in resumed.out
+    assert calm.out.splitlines()[-1] == resumed.out.splitlines()[-1] and "weights" in calm.out
