@@ -118,12 +118,8 @@ class Holder:
                 self._runtime.loop.after(patience, lambda: self._stop_waiting(line, begin))
 
     def _grant_saves(self) -> None:
-        """A rank's last snapshot may be the newest complete one, until the coordinator has said."""
-        for line, (local_rank, step, is_replicated) in list(self._waiting.items()):
-            last = self._held.get(local_rank)
-            if last and last.step > max(self._commit.complete, self._commit.void):
-                continue
-            del self._waiting[line]
+        while line := next(filter(self._may_save, self._waiting), None):  # a report may change it
+            local_rank, step, is_replicated = self._waiting.pop(line)
             slot = self._free_slot(local_rank) if step > self._commit.void else None
             self._begun[local_rank] = step
             self._held.pop(local_rank, None)
@@ -133,6 +129,11 @@ class Holder:
             else:  # the other slot is on its way to disk
                 self._answer(line, m.Grant())
             self._report(furthest=step, void=step - bool(slot))
+
+    def _may_save(self, line: socket.socket) -> bool:
+        """A rank's last snapshot may be the newest complete one, until the coordinator has said."""
+        last = self._held.get(self._waiting[line].local_rank)
+        return not last or last.step <= max(self._commit.complete, self._commit.void)
 
     def _stop_waiting(self, line: socket.socket, begin: m.Begin) -> None:
         if self._waiting.get(line) is begin:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import math
 import os
 import pickle
 import pickletools
@@ -25,6 +26,9 @@ from nodelaunch.snapshot.header import Entry, Header
 
 VERSION = 1
 _PIECE = 8 << 20
+_STORAGES = {"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"}
+_STORAGES |= {"uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long"}
+_STORAGES |= {"bool": "Bool", "complex64": "ComplexFloat", "complex128": "ComplexDouble"}
 
 
 def list_copies(folder: str, rank: int) -> list[Copy]:
@@ -114,13 +118,20 @@ def _for_torch(step: int, skeleton: bytes, entries: list[Entry]) -> Iterator[byt
 
 
 def _rebuild(number: int, entry: Entry) -> bytes:
-    where = b"".join(map(_opcodes, (str(number), entry.device, entry.size)))
-    storage = b"(" + _opcodes("storage") + b"ctorch.storage\nUntypedStorage\n" + where + b"tQ"
-    form = b"".join(
-        map(_opcodes, (0, tuple(entry.shape), tuple(entry.stride), entry.requires_grad))
+    """Newer dtypes have no storage class, and torch cannot rebuild them with requires_grad."""
+    name, shape = _STORAGES.get(entry.dtype), tuple(entry.shape)
+    kind = f"ctorch\n{name}Storage\n" if name else "ctorch.storage\nUntypedStorage\n"
+    where = (str(number), entry.device, math.prod(shape) if name else entry.size)
+    form = (0, shape, tuple(entry.stride), entry.requires_grad and bool(name))
+    return b"".join(
+        [
+            b"ctorch._utils\n_rebuild_tensor_v%d\n(" % (2 if name else 3),
+            b"(%s%s%stQ" % (_opcodes("storage"), kind.encode(), b"".join(map(_opcodes, where))),
+            *map(_opcodes, form),
+            b"ccollections\nOrderedDict\n)R",
+            b"tR" if name else b"ctorch\n%s\ntR" % entry.dtype.encode(),
+        ]
     )
-    rest = b"ccollections\nOrderedDict\n)Rctorch\n%s\n" % entry.dtype.encode()
-    return b"ctorch._utils\n_rebuild_tensor_v3\n(" + storage + form + rest + b"tR"
 
 
 def _opcodes(value: object) -> bytes:

@@ -27,6 +27,7 @@ SUITES = (
     "recovery",
     "restart",
     "preload",
+    "snapshots",
     "goodput",
     "scale",
     "elastic",

@@ -1,68 +1,52 @@
-"""The demo's training for 60 s, with a rank killed every 20 s. Always one run.
+"""scripts/examples/train_hf.py on one rank for 120 s, killed at 30 and 90 s. Always one run.
 
-Steps that had to be done again do not count. The clock starts at the first checkpoint.
+Goodput is the steps that count, over those of an undisturbed run that saves nothing. The clock
+starts at the first step.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
 
-from measure import (
-    ROOT,
-    Row,
-    Rows,
-    forget,
-    interleaved,
-    only,
-    program,
-    restarting_launchers,
-    started,
-    until,
-)
+from measure import ROOT, Rows, restarting_launchers, started, until
+from recovery import PYTHON, TRAIN
 
-SECONDS, KILLS = 60, (10, 30, 50)
-REPORTS_PID = f"""
-    import os, runpy
-    os.write(1, b"rank %s is pid %d\\n" % (os.environb[b"RANK"], os.getpid()))
-    runpy.run_path({str(ROOT / "scripts/examples/train_lm.py")!r}, run_name="__main__")
-"""
+SECONDS, KILLS = 120, (30, 90)
 
 
-def logged(pattern: str) -> list[int]:
-    return [int(number) for number in re.findall(pattern, Path("log").read_text())]
+def logged() -> list[tuple[int, int]]:
+    """Each step with its pid."""
+    found = re.findall(r"pid (\d+) step (\d+)\n", Path("log").read_text())
+    return [(int(pid), int(step)) for pid, step in found]
 
 
-def steps_done() -> int:
-    return max(logged(r"step (\d+) loss"), default=0)
-
-
-def useful_steps(command: list[str], kills: tuple[int, ...]) -> int:
-    forget("lm.pt*")
-    train = [program("train.py", REPORTS_PID), "--steps=1000000", "--checkpoint=lm.pt"]
-    with open("log", "w") as log, started([*command, *train], stdout=log):
-        until(steps_done)
-        began, first = time.monotonic(), steps_done()
+def useful_steps(command: list[str], kills: tuple[int, ...], *flags: str) -> dict[str, float]:
+    shutil.rmtree("checkpoints", ignore_errors=True)
+    with open("log", "w") as log, started([*command, *TRAIN, *flags], stdout=log):
+        until(logged)
+        began = time.monotonic()
         for moment in kills:
             time.sleep(began + moment - time.monotonic())
-            os.kill(logged(r"rank 0 is pid (\d+)")[-1], signal.SIGKILL)
+            os.kill(logged()[-1][0], signal.SIGKILL)
         time.sleep(began + SECONDS - time.monotonic())
-        assert len(logged(r"from step (\d+)")) == len(kills) + 1, "not one restart for each kill"
-        return steps_done() - first
-
-
-def trial(command: list[str]) -> Row:
-    calm, disturbed = useful_steps(command, ()), useful_steps(command, KILLS)
-    return {"steps, undisturbed": calm, "steps, with kills": disturbed, "goodput": disturbed / calm}
+        steps = logged()
+    assert len({pid for pid, _ in steps}) == len(kills) + 1, "not one restart for each kill"
+    assert [step for _, step in steps].count(1) == 1, "it has started afresh"
+    return {"steps": steps[-1][1], "done again": len(steps) - steps[-1][1]}
 
 
 def run(runs: int) -> Rows:
-    rows: Rows = {}
-    for ranks in (1, 2):  # on 2 cores: with a core free, and with none
-        commands = only(restarting_launchers(ranks, ""), ("nodelaunch", "torchrun"))
-        found = interleaved(1, commands, trial)
-        rows |= {f"{ranks} rank{'s' * (ranks > 1)}: {title}": row for title, row in found.items()}
-    return rows
+    subprocess.run([ROOT / "scripts/setup", "frameworks"], check=True)
+    commands = restarting_launchers(1, "", PYTHON)
+    rows = {"undisturbed": useful_steps(commands["nodelaunch --no_standby"], (), "--every=1000000")}
+    for name, every in (("nodelaunch", 5), ("torchrun", 25), ("torchrun", 100)):
+        flags = [f"--every={every}", *["--snapshots"] * (name == "nodelaunch")]
+        rows[f"{name} {' '.join(flags)}"] = useful_steps(commands[name], KILLS, *flags)
+    calm = rows["undisturbed"]["steps"]
+    return {title: {**row, "goodput": row["steps"] / calm} for title, row in rows.items()}

@@ -15,6 +15,12 @@ from warm import await_standbys, events
 HERE = Path(__file__).parent
 SCRIPTS = {
     "trainer": [ROOT / "scripts/examples/train_hf.py", "--steps=500"],
+    "trainer with snapshots": [
+        ROOT / "scripts/examples/train_hf.py",
+        "--steps=500",
+        "--snapshots",
+        "--every=1",
+    ],
     "lightning": [HERE / "resuming/with_lightning.py"],
     "deepspeed": [HERE / "resuming/with_deepspeed.py"],
 }
@@ -27,16 +33,17 @@ def test_killed_rank_recovers_warm_to_the_same_weights(box, name):
     box.env["PATH"] = f"{Path(sys.executable).parent}:{box.env['PATH']}"
     calm = box.start("--nproc=2", *SCRIPTS[name], env={"STEP_SECONDS": "0"})
     assert calm.process.wait(400) == 0
-    shutil.rmtree(box.path / "checkpoints")
+    shutil.rmtree(box.path / "checkpoints", ignore_errors=True)
 
     flags = ["--nproc=2", "--max_restarts=1", "--log_dir=logs"]
     job = box.start(*flags, *SCRIPTS[name], env={"STEP_SECONDS": "0.1"})
-    until(lambda: list(box.path.glob("checkpoints/*")), "a checkpoint")
+    until(lambda: "snapshots" in name or list(box.path.glob("checkpoints/*")), "a checkpoint")
     await_standbys(job)
     steps = job.out.count(" step ")
     until(lambda: job.out.count(" step ") > steps, "a step, so that no save is under way")
     os.kill(int(re.search(r"rank 1 pid (\d+)", job.out)[1]), signal.SIGKILL)
     assert job.process.wait(400) == 0
     assert re.search("weights .*", job.out)[0] == re.search("weights .*", calm.out)[0]
+    assert job.out.count(" step 1\n") <= 2  # once on each rank
     assert events(box, "recovery")[0]["warm_ranks"] == 2
     assert "stop short" not in job.err and "cold" not in job.err and "early" not in job.err
