@@ -114,3 +114,11 @@ def test_nccl_ranks_restart_after_a_kill_in_a_collective(box, gpus, flags):
     assert job.wait() == 0 and "world of 2, nccl, from step 20" in job.out
     assert "rank 1 on" in job.report and not box.leftovers()
     assert events(box, "recovery")[0]["warm_ranks"] == (0 if flags else 2)
+
+
+def test_snapshots_of_gpu_tensors_resume_to_the_same_weights(box, gpus):
+    box.env["CUDA_VISIBLE_DEVICES"] = gpus[0]
+    words = ["--max_restarts=1", TRAIN, "--snapshots", "--steps=40"]
+    calm, killed = box.run(*words), box.run(*words, "--crash_at=30")
+    assert "nccl, from step 29" in killed.out
+    assert calm.out.splitlines()[-1] == killed.out.splitlines()[-1]

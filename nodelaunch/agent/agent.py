@@ -162,6 +162,9 @@ class Agent:
         job.forget_attempt(plan)
         if self._holder:
             self._holder.end_attempt()
+            stop = self.state.stop
+            if self._signals.stop or (stop and stop.is_patient and stop.cause.kind == "membership"):
+                self._holder.flush(only_sharded=True)  # the next attempt's nodes will need them
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
@@ -209,7 +212,7 @@ class Agent:
 
     def _exit(self) -> int:
         if self._holder:
-            self._holder.finish()
+            self._holder.flush()
         job, runtime, agreed = self._job, self._runtime, self.state.finish
         finish = self._verdict()
         self._settle(finish.last)
@@ -272,6 +275,8 @@ class Agent:
         match order.command:
             case do.Stop(cause, _, signal) if signal:
                 self._signals.end_job(cause, signal)
+            case do.Finish() if not order.term:  # the job has ended before we could join
+                self.state.finish = self.state.finish or order.command
             case do.Refuse(cause):
                 self._signals.end_job(cause)
             case do.Signal(signal):

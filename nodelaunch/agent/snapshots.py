@@ -20,6 +20,7 @@ from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.wording import amount
 
 _PATIENCE = 10.0  # of a save, for the other ranks to finish the one before
+_URGENT_FOR = 60.0
 _PAGE = 1 << 16
 
 
@@ -35,10 +36,10 @@ class Holder:
     ) -> None:
         self._job, self._runtime, self._send, self._decoder = job, runtime, send, Decoder(m)
         self._slots = [(Slot(), Slot()) for _ in range(job.world.local_size)]
-        self._drain = Drain(job, runtime, journal)
+        self._drain = Drain(job, runtime, journal, self._grant_saves)
         self._kept: m.Copy | None = None  # the newest that is known to be complete
         self._lines: set[socket.socket] = set()
-        self._is_impatient = False
+        self._is_impatient, self._urgent_until = False, 0.0
 
     def begin_attempt(self, number: int, origin: int, world: World, ranks: Sequence[Rank]) -> None:
         self._origin, self._world, self._ranks = origin, world, ranks
@@ -72,14 +73,17 @@ class Holder:
 
     def hurry(self) -> None:
         """The job is warned or stopped, so the newest snapshot should go to disk."""
+        self._urgent_until = time.monotonic() + _URGENT_FOR
+        if self._kept and self._kept.origin != self._origin:  # this attempt has completed none
+            self._write(self._kept, writers=1)
         self._report(urgency=self._saved.urgency + 1)
 
-    def finish(self) -> None:
+    def flush(self, only_sharded: bool = False) -> None:
         """Another node may know of a newer complete one than we do, so any newer goes too."""
-        newer = [copy for copy in self._in_memory() if not self._kept or copy >= self._kept]
-        for copy in sorted(newer):
-            self._write(copy, writers=2)  # the first node may be lost
-            self._drain.wait()
+        for copy in sorted({slot.copy for slots in self._slots for slot in slots if slot.copy}):
+            if (not self._kept or copy >= self._kept) and (copy.world or not only_sharded):
+                self._write(copy, writers=2)  # the first node may be lost
+                self._drain.wait()
 
     # What ranks ask
 
@@ -132,7 +136,9 @@ class Holder:
 
     def _may_save(self, line: socket.socket) -> bool:
         """A rank's last snapshot may be the newest complete one, until the coordinator has said."""
-        last = self._held.get(self._waiting[line].local_rank)
+        last = self._held.get(local_rank := self._waiting[line].local_rank)
+        if time.monotonic() < self._urgent_until and not self._free_slot(local_rank):
+            return False  # it may be the script's last, so it waits for the disk
         return not last or last.step <= max(self._commit.complete, self._commit.void)
 
     def _stop_waiting(self, line: socket.socket, begin: m.Begin) -> None:
@@ -143,13 +149,15 @@ class Holder:
             self._report(furthest=begin.step, void=begin.step)
             if not self._is_impatient:
                 self._runtime.console.warning(
-                    f"the snapshot of step {begin.step} is skipped, as some ranks have not saved "
-                    f"the one before within {_PATIENCE:g} s; every rank must save the same steps"
+                    f"the snapshot of step {begin.step} is skipped, as the one before is not "
+                    f"done after {_PATIENCE:g} s; every rank must save the same steps"
                 )
             self._is_impatient = True
 
     def _on_end(self, local_rank: int, is_whole: bool) -> None:
         self._note_progress(local_rank)
+        if local_rank not in self._filling:
+            return
         slot, copy = self._filling.pop(local_rank)
         slot.copy, slot.rank = copy if is_whole else None, self._world.first_rank + local_rank
         if self._begun.get(local_rank) != copy.step or copy.origin != self._origin:
@@ -211,8 +219,8 @@ class Holder:
                 self._lend(line, self._slot_of(owner, copy), grant)
             elif copy and owner == local_rank and resume.action != "refuse":
                 idle = (slot for slot in self._slots[owner] if not self._drain.is_reading(slot))
-                # One that is older than ours stays, in case this one is damaged.
-                slot = max(idle, key=lambda slot: not slot.copy or slot.copy >= copy)
+                # The last complete one stays if it can, in case this one is damaged.
+                slot = max(idle, key=lambda slot: (not slot.copy, slot.copy != self._kept))
                 self._fill(line, local_rank, slot, copy, grant._replace(must_fill=True))
             else:
                 self._answer(line, grant)
@@ -254,9 +262,9 @@ class Holder:
 
     def _write(self, copy: m.Copy, writers: int) -> None:
         """Replicated state is written by the first few nodes only."""
-        if copy.world or self._world.node_rank < writers:
-            owners = range(len(self._slots) if copy.world else 1)
-            self._drain.write(copy, [self._slot_of(owner, copy) for owner in owners])
+        owners = range(len(self._slots) if copy.world else self._world.node_rank < writers)
+        if slots := [self._slot_of(owner, copy) for owner in owners]:
+            self._drain.write(copy, slots)
 
     def _fill(
         self, line: socket.socket, local_rank: int, slot: Slot, copy: m.Copy, grant: m.Grant

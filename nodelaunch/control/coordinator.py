@@ -60,7 +60,7 @@ class Coordinator:
         self._grown_at, self._serial = -math.inf, 0
         self._decisions: list[do.Decision] = []
 
-        roster.drops = list(summary.drops)
+        roster.drops, roster.veterans = list(summary.drops), dict.fromkeys(summary.members)
         for agent, host, node_rank in summary.agents:
             roster.add(agent, on.Joined(host, node_rank), self._now)
         for agent in summary.gone:
@@ -281,9 +281,7 @@ class Coordinator:
                 waited = f"{rendezvous.join_timeout:g} s of waiting for"
                 why = f"gave up after {waited} {waiting_for or 'the nodes to get ready'}"
                 # Not saved: agents that come later may try again under the same id.
-                self._standing = do.Finish(
-                    self._cause(why, "launch"), speaker=roster.speaker(self._members)
-                )
+                self._standing = do.Finish(self._cause(why, "launch"), speaker=roster.speaker())
                 self._send(self._standing)
         elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
             self._grow(attempt)
@@ -381,7 +379,11 @@ class Coordinator:
             self._finish(None)
             return
         cause = attempt.cause or self._cause("a node has stopped its ranks")
-        if (refusal := self._refusal(attempt)) or cause.kind == "launch":
+        # With no restarts and no spare in a lost node's place, a script is never run twice.
+        is_fatal = cause.kind == "launch" or not (
+            self._spec.recovers or attempt.dropped or self._halt
+        )
+        if (refusal := self._refusal(attempt)) or is_fatal:
             self._finish(cause, cause, refusal if self._spec.restarts else "")
         elif end := self._halt.cause if self._halt else self._departure:
             if not cause.is_failure:
@@ -402,16 +404,14 @@ class Coordinator:
         self._roster.note_drops(attempt.to_blame(), self._now)
         self._roster.reopen()
         self._number, self._forming_since = self._number + 1, self._now + pause
-        speaker, lost = self._roster.speaker(self._members), self._roster.lost_node_ranks()
+        speaker, lost = self._roster.speaker(), self._roster.lost_node_ranks()
         self._standing = do.Prepare(cause, self._budget.restarts, is_counted, pause, speaker, lost)
         self._save()
         self._send(self._standing)
 
     def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
         roster = self._roster
-        self._standing = do.Finish(
-            cause, last, verdict, roster.speaker(self._members), roster.lost_node_ranks()
-        )
+        self._standing = do.Finish(cause, last, verdict, roster.speaker(), roster.lost_node_ranks())
         self._save()
         self._send(self._standing)
 

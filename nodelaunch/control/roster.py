@@ -25,6 +25,7 @@ class Roster:
         self.gone: set[str] = set()  # for good
         self.unfit: set[str] = set()
         self.drops: list[tuple[str, float]] = []  # by host
+        self.veterans: dict[str, None] = {}  # in the order in which they became members
         self._ready: dict[str, int] = {}  # each with its port; not those that run, or are lost
         self._set_aside: dict[str, int] = {}  # the same for those that are lost
         self._awaited: set[str] = set()
@@ -82,10 +83,10 @@ class Roster:
         absent = self.lost | self.gone | self.unfit
         return [agent for agent in self.agents if agent not in absent]
 
-    def speaker(self, members: Sequence[str]) -> str:
-        """A member if there is one, as it has seen more than a spare."""
+    def speaker(self) -> str:
+        """The one that has seen most of the job."""
         absent = self.lost | self.gone
-        return next((agent for agent in (*members, *self.agents) if agent not in absent), "")
+        return next((agent for agent in (*self.veterans, *self.agents) if agent not in absent), "")
 
     def lost_node_ranks(self) -> tuple[int, ...]:
         node_ranks = (self.agents[agent].node_rank for agent in self.lost)
@@ -122,6 +123,9 @@ class Roster:
         earlier = {agent: place for place, agent in enumerate(previous)}
         ready = [agent for agent in self.agents if agent in self._ready]
         ready.sort(key=lambda agent: (agent not in earlier, self._wish(agent)))
+        if count == len(previous):  # the survivors keep their ranks, for their standbys and shards
+            new = (agent for agent in ready if agent not in earlier)
+            return [agent if agent in self._ready else next(new) for agent in previous]
         return self._in_order(sorted(ready[:count], key=lambda a: earlier.get(a, len(earlier))))
 
     def place(self, members: Sequence[str]) -> dict[str, Place]:
@@ -131,6 +135,7 @@ class Roster:
         address = next((address for address in known if not is_loopback(address)), known[0])
         size, port = sum(member.ranks for member in joined), self._ready[members[0]]
         places, first_rank = {}, 0
+        self.veterans.update(dict.fromkeys(members))
         for node_rank, agent in enumerate(members):
             places[agent] = Place(node_rank, len(members), first_rank, size, address, port)
             first_rank += self.agents[agent].ranks

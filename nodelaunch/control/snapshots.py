@@ -17,7 +17,8 @@ class Ledger:
         self.commit = Commit()
         self.resume: Resume | None = None
         self._members, self._history, self._interval = members, history, interval
-        self._write_due, self._urgency, self._furthest = now + interval, 0, -1
+        self._write_due = now + interval if history.write_due is None else history.write_due
+        self._urgency, self._furthest = 0, -1
         self._held: dict[str, int] = {}
         self._holders: Counter[int] = Counter()
         self._offers: dict[str, Offered] = {}
@@ -52,10 +53,13 @@ class Ledger:
             return None
         offers, self._offers, history = list(self._offers.values()), {}, self._history
         resume = _choose(offers, event.turn)
-        if resume.copy and history.strikes and history.strikes % _STRIKES == 0:
-            older = _choose(offers, event.turn, below=history.resumed)
+        if resume.copy and history.strikes >= _STRIKES:
+            below = history.resumed if history.trap < 0 else min(history.resumed, history.floor)
+            older = _choose(offers, event.turn, below)
             if older.copy and older.action != "refuse":
-                why = f"{history.strikes} attempts have failed without passing step {history.best}"
+                why = (
+                    f"{history.strikes} attempts have failed without passing step {history.resumed}"
+                )
                 resume = older._replace(why_older=why)
         if self.resume and self.resume.action != "use" and self.resume.copy == resume.copy:
             resume = resume._replace(whence=self.resume.whence)
@@ -67,15 +71,17 @@ class Ledger:
         return resume
 
     def close(self, has_failed: bool) -> History:
-        history, copy = self._history, self.resume.copy if self.resume else None
-        resumed = copy.step if copy else -1
-        best = max(history.best, resumed)
-        strikes = history.strikes + (has_failed and bool(copy))
-        return History(
-            furthest=self._furthest if self._furthest >= 0 else max(history.furthest, resumed),
-            best=max(best, self.commit.complete),
-            resumed=resumed if copy else history.resumed,
-            strikes=0 if self.commit.complete > best else strikes,
+        old, resume, complete = self._history, self.resume, self.commit.complete
+        new = old._replace(write_due=self._write_due)
+        if resume and resume.copy and resume.action == "use":
+            step = resume.copy.step
+            if resume.why_older:
+                new = new._replace(strikes=0, trap=max(old.trap, old.resumed), floor=step)
+            new = new._replace(resumed=step, strikes=new.strikes + has_failed)
+        return new._replace(
+            furthest=self._furthest if self._furthest >= 0 else max(old.furthest, new.resumed),
+            strikes=0 if complete >= 0 else new.strikes,
+            trap=-1 if complete > new.trap else new.trap,
         )
 
 

@@ -114,6 +114,8 @@ class History(NamedTuple):
     """What the coordinator keeps from one attempt to the next."""
 
     furthest: int = -1  # in the last attempt that saved
-    best: int = -1  # the greatest step that was ever complete
     resumed: int = -1
-    strikes: int = 0  # failures in a row that got no further than `best`
+    strikes: int = 0  # attempts in a row that have failed and completed no step
+    trap: int = -1  # the step that it has gone back from, until it gets past that
+    floor: int = -1  # and how far back
+    write_due: float | None = None

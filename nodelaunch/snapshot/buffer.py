@@ -38,8 +38,11 @@ class Buffer:
             _cuda_runtime().cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 1)
             self._is_pinned = True
         with torch.no_grad():
-            for view, tensor in zip(self._views, packed.tensors, strict=True):
-                view.copy_(tensor, bool(gpus) and tensor.is_cuda)
+            if self._views and not gpus and hasattr(torch, "_foreach_copy_"):  # since torch 2.1
+                torch._foreach_copy_(self._views, packed.tensors)
+            else:
+                for view, tensor in zip(self._views, packed.tensors, strict=True):
+                    view.copy_(tensor, non_blocking=tensor.is_cuda)
         packed.header.write(self.fd)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()

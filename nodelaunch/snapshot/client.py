@@ -52,8 +52,21 @@ class Client:
             os.close(handle)
         self.welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
         self._buffers: dict[int, Buffer] = {}
+        self._is_saving = False
 
     def save(self, step: int, state: object, is_replicated: bool) -> None:
+        if self._is_saving:
+            _warn(
+                f"step {step} is not saved: a signal handler or a thread came during another save"
+            )
+            return
+        self._is_saving = True
+        try:
+            self._save(step, state, is_replicated)
+        finally:
+            self._is_saving = False
+
+    def _save(self, step: int, state: object, is_replicated: bool) -> None:
         _, buffer = self._ask(m.Begin(self._local_rank, step, is_replicated))
         if not buffer:
             return
@@ -73,12 +86,18 @@ class Client:
 
         from nodelaunch.snapshot import files
 
-        on_disk = files.list_copies(self.welcome.folder, self._rank)
+        on_disk, trouble = [], ""
+        try:
+            on_disk = files.list_copies(self.welcome.folder, self._rank)
+        except OSError as error:
+            _warn(trouble := f"cannot read {self.welcome.folder}: {error.strerror}")
         has_group = dist.is_available() and dist.is_initialized()
         while True:
             grant, buffer = self._ask(m.Offer(self._local_rank, tuple(on_disk), has_group))
             assert grant.resume
             action, copy = grant.resume.action, grant.resume.copy
+            if not copy and trouble:  # to start afresh would supersede what is there
+                raise LaunchError(trouble, LAUNCH_FAILED)
             if not copy:
                 return None
             if action == "refuse":

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import json
+import math
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +22,10 @@ class Packed:
     """Subclasses, such as DTensor and Parameter, and sparse tensors pickle as plain ones."""
 
     def __init__(self, state: object, is_replicated: bool) -> None:
-        self.tensors: list[torch.Tensor] = []
-        numbers: dict[tuple[int, Form], int] = {}
-        tensor, strided = torch.Tensor, torch.strided
+        tensors: list[torch.Tensor] = []
+        forms: list[Form] = []
+        at_address: dict[int, list[int]] = {}
+        tensor, strided, self.tensors = torch.Tensor, torch.strided, tensors
 
         def number_of(value: Any) -> int | None:
             if type(value) is not tensor:
@@ -32,23 +34,27 @@ class Packed:
                 return None
             if value.layout is not strided or value.is_quantized or value.is_meta:
                 return None
-            if value.is_conj() or value.is_neg():
-                value = value.resolve_conj().resolve_neg()
             form = (value.dtype, value.shape, value.stride(), value.device, value.requires_grad)
-            number = numbers.setdefault(
-                (value.data_ptr(), form), len(numbers)
-            )  # tied ones share it
-            if number == len(self.tensors):
-                self.tensors.append(value)
-            return number
+            known = at_address.setdefault(value.data_ptr(), [])
+            for number in known:  # tied tensors are saved once
+                if forms[number] == form and _signs(tensors[number]) == _signs(value):
+                    return number
+            known.append(len(tensors))
+            tensors.append(value)
+            forms.append(form)
+            return known[-1]
 
         class Pickler(pickle.Pickler):
             persistent_id = staticmethod(number_of)
 
         Pickler(skeleton := io.BytesIO(), protocol=2).dump(state)  # as torch.load wants it
-        start, table = _lay_out(tuple([form for _, form in numbers]))
+        start, table = _lay_out(tuple(forms))
         self.header = Header(start, table, skeleton.getvalue())
         self.size = self.header.end
+
+
+def _signs(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
 
 
 def _refuse_shards(value: Any) -> None:
@@ -60,12 +66,23 @@ def _refuse_shards(value: Any) -> None:
 def _lay_out(forms: Sequence[Form]) -> tuple[int, bytes]:
     entries, offset = [], ALIGNMENT
     for dtype, shape, stride, device, requires_grad in forms:
-        # The same strides if it has no gaps and no overlaps, as with channels_last.
-        dense = torch.empty_like(torch.empty_strided(shape, stride, dtype=dtype, device="meta"))
-        size, name = dense.numel() * dense.element_size(), str(dtype).removeprefix("torch.")
-        entries.append(Entry(offset, size, name, shape, dense.stride(), str(device), requires_grad))
+        size = shape.numel() * torch.empty(0, dtype=dtype, device="cpu").element_size()
+        name = str(dtype).removeprefix("torch.")
+        dense = _dense_strides(shape, stride)
+        entries.append(Entry(offset, size, name, shape, dense, str(device), requires_grad))
         offset += -(-size // ALIGNMENT) * ALIGNMENT
     return offset, json.dumps(entries).encode()
+
+
+def _dense_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
+    """The same strides if they leave no gaps and no overlaps, as with channels_last. To ask
+    empty_like() of a meta tensor would cost the first save a second of imports.
+    """
+    dense, size = list(stride), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (stride[dim] or math.inf, -dim)):
+        if shape[dim] > 1:
+            dense[dim], size = size, size * shape[dim]
+    return tuple(dense)
 
 
 def unpack(header: Header, tensors: Sequence[torch.Tensor], weights_only: bool) -> Any:

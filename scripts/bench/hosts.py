@@ -28,14 +28,17 @@ RUN = [PYTHON, "-m", "nodelaunch", "run"]
 SIMULATED = r"""#!/bin/bash
 for last; do :; done
 say() { echo "@nl@${last##* } . {\"is\":$1}"; }
+report() { say "\"report\",\"agent\":\"\",\"serial\":$((++serial)),\"event\":{\"is\":$1}"; }
 while read -r line; do
     case $line in
         '{"is":"setup"'*) say '"hello","versions":"","hostname":"h","gpus":[]' ;;
-        '{"is":"master"'*) say '"master","port":1,"addresses":["192.0.2.1"]' ;;
-        '{"is":"plan"'*) say '"ready","ranks":8' ;;
-        '{"is":"go"'*) echo >>going ;;
-        '{"is":"ping"'*) say '"ping","progressed":false' ;;
-        '{"is":"stop"'*) say '"result","cause":null,"agreed":true'; exit ;;
+        *'{"is":"masterasked"'*) say '"master","port":1,"addresses":["192.0.2.1"]' ;;
+        '{"is":"planasked"'*) say '"planned","size":8' ;;
+        '{"is":"go"'*) report "\"joined\",\"host\":\"h\",\"limits\":[$HOSTS,$HOSTS,1,0]"
+            report '"ready","attempt":0' ;;
+        *'{"is":"start"'*) report '"started","attempt":0'; ((started++)) || echo >>going ;;
+        *'{"is":"heartbeat"'*) report '"beat"' ;;
+        *'{"is":"stop"'*) report '"exited"'; exit ;;
     esac
 done
 """
@@ -43,7 +46,7 @@ done
 
 def driver_cost(hosts: int) -> Row:
     Path("going").write_text("")
-    env = {**ENVIRONMENT, "PATH": f"{os.getcwd()}:{os.environ['PATH']}"}
+    env = {**ENVIRONMENT, "PATH": f"{os.getcwd()}:{os.environ['PATH']}", "HOSTS": str(hosts)}
     with started([*RUN, f"--host=n[1-{hosts}]:8", "no.py"], env=env) as job:
         while Path("going").stat().st_size < hosts:
             time.sleep(0.1)

@@ -45,6 +45,7 @@ RANK = """
         json.dump(row, open("save.json", "w"))
         sys.exit(1)
     row = {}
+    torch.ones(10**9)  # a virtual machine is slow to supply memory that it has not used lately
     row["bare copy"], copies = timed(lambda: [tensor.to(device, copy=True) for tensor in host])
     row["snapshot"], (step, loaded) = timed(snapshot.load)
     assert step == 8 and all(torch.equal(loaded[name], state[name]) for name in state)

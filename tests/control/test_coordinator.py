@@ -91,6 +91,12 @@ def test_node_that_keeps_dropping_out_is_kept_out():
     assert "c is kept out" in job.last(do.Refuse).cause.summary
 
 
+def test_outage_does_not_run_a_job_without_restarts_twice():
+    job = Job("ab", is_open=True, rdzv_backend="c10d")
+    job.report("ab", on.Stopped(0, cause=Cause("membership", 125, "cut off", 0, secondhand=True)))
+    assert job.last(do.Finish).cause.status == 125
+
+
 def test_node_unit_keeps_the_count_a_multiple():
     job = Job("abcde", nnodes="2:6", node_unit=2)
     assert job.members(0) == "abcd"

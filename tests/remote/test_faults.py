@@ -25,7 +25,8 @@ def test_spare_takes_the_place_of_the_first_node(box, run_destructively):
     job = run_destructively(*flags, box.script(SAYS_WHERE), hosts=THREE)
     assert box.read("node2-1-of-2") == "10.77.0.1"
     run_destructively.cluster.control("crash", "node1")
-    assert box.read("node3-1-of-2") == box.read("node2-0-of-2") == "10.77.0.2"
+    assert box.read("node3-0-of-2") == "10.77.0.3"
+    until(lambda: box.read("node2-1-of-2") == "10.77.0.3", "the survivor, with its old rank")
     box.mark("finish")
     assert job.wait() == 0 and "node1 is lost: silent for 2 s" in job.err
     assert "restart 1" not in job.err
@@ -43,6 +44,15 @@ def test_agent_started_by_hand_joins_a_job_with_room_for_it(box, run):
     box.read("node3-2-of-3")
     box.mark("finish")
     assert (job.wait(), third.wait()) == (0, 0)
+
+
+def test_job_at_a_store_does_not_wait_for_an_agent_that_never_joined(box, run):
+    need_torch()
+    box.write("slow/torch/__init__.py", "import time; time.sleep(280)")
+    box.write("act.sh", 'test $(hostname) = node1 || export PYTHONPATH="$PWD/slow"')
+    flags = ["--nnodes=1:4", "--rdzv_backend=c10d", "--rdzv_endpoint=node1:29412"]
+    flags += ["--venv_script=act.sh", "--exclude_env=PYTHONPATH", box.script("")]
+    assert run(*flags, hosts=THREE).wait() == 0
 
 
 @pytest.mark.parametrize("skew", [-3600, 3600])

@@ -156,5 +156,28 @@ def test_stuck_write_holds_up_neither_the_ranks_nor_a_restart(box):
     assert job.wait() == 143
 
 
+def test_removed_folder_leaves_the_snapshot_in_memory_usable(box):
+    source = """
+        from nodelaunch import snapshot
+        if ATTEMPT: print(snapshot.load())
+        else: snapshot.save(4, "kept"); os.rmdir("d"); sys.exit(1)
+    """
+    job = box.launch(1, source, "--snapshot_dir=d", "--max_restarts=1")
+    assert job.wait() == 0 and "(4, 'kept')" in job.out and steps_on_disk(box) == [4]
+
+
+def test_warning_writes_what_an_earlier_attempt_has_saved(box):
+    source = """
+        from nodelaunch import snapshot
+        snapshot.load() or (snapshot.save(4, 0), sys.exit(1))
+        on(10, lambda: None); ready(); idle()
+    """
+    job = box.launch(1, source, "--snapshot_dir=d", "--max_restarts=1")
+    box.ready(1)
+    job.signal(signal.SIGUSR1)
+    job.await_text("step 4 is written")
+    assert job.running and steps_on_disk(box) == [4]
+
+
 def test_folder_that_cannot_be_written_is_refused(box):
     assert_refused(box, box.launch(1, "ready()", "--snapshot_dir=/proc/d"), "--snapshot_dir")

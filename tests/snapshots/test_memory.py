@@ -146,6 +146,17 @@ def test_kills_at_random_moments_change_no_bit(box):
         assert zipfile.ZipFile(path).testzip() is None
 
 
+def test_first_save_imports_nothing_more_of_torch(box):
+    source = """
+        import torch; from nodelaunch import snapshot
+        before = set(sys.modules)
+        snapshot.load(); snapshot.save(1, torch.ones(2, 3).t())
+        print([name for name in set(sys.modules) - before if name.startswith(("torch", "sympy"))])
+    """
+    job = box.launch(1, source)
+    assert job.wait() == 0 and job.out == "[]\n"
+
+
 def test_rank_that_runs_ahead_keeps_the_complete_step(box):
     source = """
         import torch; from nodelaunch import snapshot
@@ -176,6 +187,19 @@ def test_state_that_keeps_failing_is_left_for_an_older_one(box):
     job = box.launch(1, source, "--max_restarts=5")
     assert job.wait() == 0 and job.out.split()[1::2] == ["0", "2", "2", "1"]
     assert "2 attempts have failed without passing step 2, so it goes back" in job.err
+
+
+def test_save_from_a_handler_inside_a_save_harms_nothing(box):
+    source = """
+        from nodelaunch import snapshot
+        class Interrupted:
+            def __reduce__(self): signal.raise_signal(10); return int, ()
+        on(10, lambda: snapshot.save(2, "inner"))
+        snapshot.save(1, Interrupted())
+        print(snapshot.load())
+    """
+    job = box.launch(1, source)
+    assert job.wait() == 0 and "(1, 0)" in job.out and "step 2 is not saved" in job.err
 
 
 def test_saves_are_progress_and_their_end_is_a_hang(box):

@@ -37,7 +37,7 @@ def test_replicated_state_outlives_its_node(box, cluster, hosts, nodes, size):
     job, rank = run(box, cluster, hosts, f"--nnodes={nodes}", box.script(TRAINS), "replicated")
     rank.parent().kill()
     assert job.wait() == 0 and job.out.count(f"from 5 in a world of {size}") == size
-    assert f"step 5, from {'rank 0' if hosts == 3 else 'memory'}; 0 steps lost" in job.err
+    assert f"step 5, from {'rank 2' if hosts == 3 else 'memory'}; 0 steps lost" in job.err
 
 
 @pytest.mark.parametrize("nodes", ["2", "1:2"])
