@@ -19,6 +19,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 TRAIN = str(ROOT / "scripts/examples/train_lm.py")
+FAULTS = str(ROOT / "tests/faults.py")
 LAUNCHER = [sys.executable, "-m", "nodelaunch"]
 PATIENCE = int(os.environ.get("TEST_PATIENCE", "120"))  # only ever reached by a failing test
 PEER_TORCH = (2, 13)  # whose torchrun we are compared with

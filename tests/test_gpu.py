@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import TRAIN, need, until
+from harness import FAULTS, TRAIN, need, until
 from warm import FAILS_ONCE, await_standbys, events, install, restart
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
@@ -30,6 +30,28 @@ def test_training_runs_on_nccl_with_a_rank_for_each_gpu(box, gpus):
     job = box.run(TRAIN, "--steps=20", env={"CUDA_VISIBLE_DEVICES": None})
     assert job.status == 0
     assert f"world of {len(gpus)}, nccl" in job.out
+
+
+@pytest.mark.parametrize("fault", ["skip", "swap", "larger", "loader", "deadlock", "stop", "gil"])
+def test_culprit_of_a_hang_is_named_on_nccl(box, gpus, fault):
+    need(len(gpus) >= 2, "two GPUs")
+    flags = ["--nproc=2", "--hang_timeout=5", "--first_progress_timeout=100", "--grace=1"]
+    job = box.run(*flags, FAULTS, fault, 1, 9, "one", env={"CUDA_VISIBLE_DEVICES": None})
+    assert job.status == 124 and " s: rank 1 on " in job.err
+
+
+def test_straggler_is_named_on_nccl(box, gpus):
+    need(len(gpus) >= 2, "two GPUs")
+    words = ["--nproc=2", "--on_straggler=drop", FAULTS, "slow", 1, 9, "one"]
+    job = box.run(*words, env={"CUDA_VISIBLE_DEVICES": None})
+    assert job.status == 124 and "rank 1 on " in job.err
+
+
+def test_real_nvidia_smi_is_understood(gpus):
+    from nodelaunch.monitors.hardware import look_at_node
+
+    found = look_at_node(os.environ, len(gpus), [], None, "")
+    assert len(found.gpus) == len(gpus) and not found.symptoms
 
 
 def test_rank_gets_the_device_that_a_uuid_names(box, gpus):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from nodelaunch.agent.checkups import Checkups
+from nodelaunch.agent.exclusion import mark_this_node
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.progress import ProgressMeter
@@ -16,22 +19,30 @@ from nodelaunch.agent.supervisor import Supervisor
 from nodelaunch.control.agentstate import AgentState
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.monitors.health import check_health
+from nodelaunch.monitors.stackrequests import answer_request, take_requests
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.rendezvous import given_node_rank
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.evidence import Stack
 from nodelaunch.protocol.snapshots import SOCKET, Commit, Resume, Saved
 from nodelaunch.report import text
+from nodelaunch.report.hang import needs_records
+from nodelaunch.report.hosts import describe_fault
+from nodelaunch.report.lastwords import digest_of_last_line
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.report.secrets import redact_fields
 from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.channel import listen
+from nodelaunch.system.channel import listen, on_knock
 from nodelaunch.transport.link import Link, OnOrder
 
 if TYPE_CHECKING:
     from nodelaunch.agent.snapshots import Holder
+
+_CHECKUP_WAIT = 2.0  # for the cause's sake. A slower answer comes with Ready
+_RECORDS_WAIT = 10.0
 
 
 class Agent:
@@ -51,18 +62,25 @@ class Agent:
         self._done_with = self._ready_for = self._collecting = -1
         self._recheck_at = 0.0  # of the health, while this node is unfit
         self._awaited = ""  # what we last said that we wait for
+        self._examined: tuple[int, int] | None = None  # the attempt and the rank
+        self._checkups = Checkups(job, runtime)
+        self._is_beating = False
         self._link = connect(self._on_order)
 
     def run(self) -> int:
         job, runtime, world = self._job, self._runtime, self._job.world
         job.describe(runtime.launchers)
-        limits = job.rendezvous.limits(job.spec)
-        self._send(
-            on.Joined(world.host, given_node_rank(job.spec, world), world.local_size, limits)
-        )
+        limits, node_rank = job.rendezvous.limits(job.spec), given_node_rank(job.spec, world)
+        ranks = len(world.local_ranks)
+        self._send(on.Joined(world.host, node_rank, ranks, limits, first_rank=world.first_rank))
         self._signals.listen(self._leave, self._forward)
         listen(job.state_folder, SOCKET, runtime.loop, self._on_snapshot_line)
-        runtime.loop.after(job.rendezvous.beat, self._beat)
+        if job.driver or job.store or job.spec.watches_for_hangs:
+            self._start_beating()
+        elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
+            on_knock(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
+        if job.store and job.state_folder and not job.driver:
+            take_requests(job.state_folder, runtime.loop, lambda: self._send(on.StacksAsked()))
         try:
             self._take_part(standbys := Standbys(job, runtime, self._journal))
             standbys.close()
@@ -106,7 +124,12 @@ class Agent:
             self._tell(self._narrator.restarting(prepare), prepare.speaker)
             runtime.console.trim()
             runtime.loop.run_until(self._is_over, prepare.pause)
-        if ran and job.machine.gpus and spec.gpu_free_timeout:
+        if not (ran and ran.cause and ran.cause.is_failure):  # or it was looked at then
+            self._checkups.begin()
+        # Only where the coordinator has a choice of nodes is the answer worth a wait.
+        patience = math.inf if job.rendezvous.assigns_ranks else 0
+        fault = describe_fault(self._checkups.symptoms(self._is_over, patience))
+        if ran and job.machine.gpus and spec.gpu_free_timeout and not self._checkups.is_stuck:
             from nodelaunch.monitors.gpumemory import await_gpu_memory
 
             pids, environ = [rank.pid for rank in ran.ranks], job.machine.environ
@@ -120,7 +143,7 @@ class Agent:
             self._send(on.Unfit(self._ready_for, problem))
         elif not self._is_over():
             self._recheck_at, port = 0, job.claim_port() if job.rendezvous.assigns_ranks else 0
-            self._send(on.Ready(self._ready_for, port))
+            self._send(on.Ready(self._ready_for, port, fault))
 
     def _wait(self, standbys: Standbys) -> None:
         state, link, awaited = self.state, self._link, self.state.heartbeat.waiting_for
@@ -152,13 +175,20 @@ class Agent:
         if self._holder:
             self._holder.begin_attempt(number, start.origin, plan.world, supervisor.ranks)
         supervisor.start()
-        self._meter = ProgressMeter(job, runtime, number, supervisor.ranks)
+        self._meter = meter = ProgressMeter(job, runtime, number, supervisor.ranks)
         own = supervisor.await_end(self._last)
         began = time.monotonic() - (time.time() - own.time if own and own.kind == "rank" else 0)
         if own or self.state.must_stop(number):
             self._send(on.Stopping(number, own, time.monotonic() - began))
 
+        reason = own or self._interruption(number)
+        is_failure = bool(reason and reason.is_failure and not self._signals.stop)
+        if is_failure:
+            self._checkups.begin(own.error if own else "")
+        stacks = self._take_records(meter, [own, self._interruption(number)]) if is_failure else ()
+
         self._last = self._unsettled = outcome = supervisor.stop(self._grace)
+        own = own or (None if reason or self._signals.stop else outcome.cause)
         job.forget_attempt(plan)
         if self._holder:
             self._holder.end_attempt()
@@ -168,10 +198,25 @@ class Agent:
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
+        symptoms = self._checkups.symptoms(self._is_over, _CHECKUP_WAIT) if is_failure else ()
         fates, age = text.fates(outcome.ranks, outcome.cause), time.monotonic() - began
-        stopped = on.Stopped(number, not outcome.cause, own, age, fates, outcome.timing)
+        stopped = on.Stopped(number, not outcome.cause, own, age, fates, outcome.timing)._replace(
+            stacks=stacks,
+            symptoms=tuple(symptoms),
+            last_line=digest_of_last_line(next((r.stdout for r in outcome.ranks if r.stdout), b"")),
+            collectives=meter.collectives(),
+        )
         self._narrator.stopped(job.world.host, stopped, time.time())
         self._send(stopped)
+
+    def _take_records(self, meter: ProgressMeter, causes: list[Cause | None]) -> tuple[Stack, ...]:
+        """Before the ranks are stopped, if they may show that another rank is to blame."""
+        if not (cause := next((c for c in causes if c and needs_records(c)), None)):
+            return ()
+        taken: list[tuple[Stack, ...]] = []
+        meter.take_stacks(taken.append, cause)
+        self._runtime.loop.run_until(lambda: taken or self._signals.stop, _RECORDS_WAIT)
+        return taken[0] if taken else ()
 
     def _announce(self, plan: Plan) -> None:
         job, console = self._job, self._runtime.console
@@ -216,6 +261,11 @@ class Agent:
         job, runtime, agreed = self._job, self._runtime, self.state.finish
         finish = self._verdict()
         self._settle(finish.last)
+        for node in finish.dropped:
+            if node.agent == self.state.agent and job.is_submitted:
+                has_failed = bool(finish.cause and finish.cause.is_failure)
+                is_cause = has_failed and node.is_sick and node.is_used is not False
+                mark_this_node(runtime.writer, job.machine.environ, node.why, is_cause)
         self._tell(self._narrator.finished(finish), finish.speaker)
         cause = finish.cause
         if runtime.tree.kill() and not cause:
@@ -257,6 +307,11 @@ class Agent:
             event = redact_fields(event, self._job.machine.environ)
         self._link.send(self.state.report(event))
 
+    def _start_beating(self) -> None:
+        if not self._is_beating:
+            self._is_beating = True
+            self._runtime.loop.after(self._job.rendezvous.beat, self._beat)
+
     def _beat(self) -> None:
         state, rendezvous, link = self.state, self._job.rendezvous, self._link
         self._runtime.loop.after(rendezvous.beat, self._beat)
@@ -284,10 +339,27 @@ class Agent:
             case do.Collect(request) if request != self._collecting:
                 self._collecting = request
                 self._collect(request)
+            case do.Examine(rank) if self._meter and self._examined != (order.attempt, rank):
+                self._examined = order.attempt, rank
+                if self._meter.attempt == order.attempt:
+                    self._meter.examine(rank, lambda clues: self._send(on.Examined(rank, clues)))
+            case do.Stacks(report):
+                answer_request(self._job.state_folder, report)
+            case do.Alert():
+                self._on_alert(order.command)
             case Resume() | Commit() if self._holder and order.attempt == self._done_with:
                 self._holder.obey(order.command)
                 if isinstance(order.command, Resume):
                     self._note_resume(order.command)
+
+    def _on_alert(self, alert: do.Alert) -> None:
+        job, event = self._job, alert.event
+        fields = {"rank": alert.rank, "host": alert.host, "summary": alert.text}
+        self._journal.note(event, attempt=self.state.attempt, **fields)
+        self._tell([do.Notice("warning", alert.text)], alert.speaker)
+        if event.startswith("node_") and alert.agent == self.state.agent and job.is_submitted:
+            why = "" if event == "node_reinstated" else alert.text
+            mark_this_node(self._runtime.writer, job.machine.environ, why)
 
     def _note_resume(self, resume: Resume) -> None:
         if notices := list(self._narrator.resumed(resume)):
@@ -313,7 +385,7 @@ class Agent:
         self._send(on.Leaving(cause))
 
     def _collect(self, request: int) -> None:
-        if meter := self._meter:
+        if (meter := self._meter) and meter.attempt == self.state.attempt:
             meter.take_stacks(
                 lambda stacks: self._send(on.Collected(request, stacks, meter.read()))
             )

@@ -180,7 +180,7 @@ class _Server:
             return self.is_ready or self._failure or not self._line.is_open or unless()
 
         spec = self._job.spec
-        limit = spec.first_progress_timeout or spec.hang_timeout or float("inf")
+        limit = spec.startup_timeout or float("inf")
         if not self.find_trouble() and not self._runtime.loop.run_until(has_ended, limit):
             problem = f"hang: --preload's imports have not ended after {limit:g} s"
             raise LaunchError(

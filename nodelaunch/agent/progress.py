@@ -1,4 +1,4 @@
-"""Measures the ranks' progress at their pipes. The coordinator judges whether it is a hang."""
+"""Measures the ranks' progress. The coordinator judges whether it is a hang."""
 
 from __future__ import annotations
 
@@ -8,38 +8,92 @@ from collections.abc import Callable, Sequence
 
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.rank import Rank
+from nodelaunch.host.processes import cpu_seconds, descendants, read_process
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.report.blame import lost_peer
 from nodelaunch.runtime.runtime import Runtime
+
+_BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
 
 
 class ProgressMeter:
     """Of one attempt. It goes on after the ranks here have ended, as those elsewhere may not."""
 
     def __init__(self, job: NodeJob, runtime: Runtime, attempt: int, ranks: Sequence[Rank]) -> None:
-        self._job, self._runtime, self._attempt, self._ranks = job, runtime, attempt, ranks
-        self._excused_at = time.monotonic()  # no silence before this counts
+        self._job, self._runtime, self.attempt, self._ranks = job, runtime, attempt, ranks
+        self._excused_at = self._busy_at = time.monotonic()  # no silence before the first counts
         self._progress_at, self._was_debugging = 0.0, False
+        self._cpu: dict[int, tuple[float, float]] = {}  # by rank: when it was read, and its total
 
     def read(self) -> Progress | None:
-        if not self._job.spec.watches_for_hangs:
+        spec, ranks = self._job.spec, self._ranks
+        samples = {rank: rank.sample() for rank in ranks}
+        live = [rank for rank in ranks if not rank.end]
+        work = tuple((r.plan.rank, round(samples[r].work, 2)) for r in live if samples[r].work >= 0)
+        if not (spec.watches_for_hangs or work):
             return None
-        ranks, timeout = self._ranks, self._job.spec.hang_timeout or math.inf
         excuses = [self._runtime.signals.suspended_at, *(rank.excused_at() for rank in ranks)]
         since = max([self._excused_at, *excuses])
         self._progress_at = max([self._progress_at, *(rank.progress_at() for rank in ranks)])
-        beats = {rank.plan.rank: rank.last_beat() for rank in ranks if not rank.end}
+        beats = {rank: rank.last_beat() for rank in ranks}
+        moves = (max(beats[rank], rank.saved_at, samples[rank].finished_at) for rank in ranks)
+        waits = {rank: at for rank in live if (at := samples[rank].waiting_since)}
         now = time.monotonic()
-        late = tuple(rank for rank, at in beats.items() if at and max(at, since) + timeout <= now)
-        quiet_for = now - max(self._progress_at, since)
-        return Progress(self._attempt, quiet_for, now - since, bool(self._progress_at), late)
+        if spec.learns_timeout:
+            self._note_load([rank for rank in live if rank not in waits], now)
+        silences = {r.plan.rank: now - max(beats[r], since) for r in live if beats[r]}
+        late = {r: s for r, s in silences.items() if s >= (spec.hang_timeout or math.inf)}
+        return Progress(
+            self.attempt,
+            quiet_for=now - max(self._progress_at, since),
+            unexcused_for=now - since,
+            has_shown_any=bool(self._progress_at),
+            late_ranks=tuple(late),
+            late_for=max(late.values(), default=0),
+            stalled_for=now - max([since, *moves]),
+            waited_for=now - max(min(waits.values(), default=now), since),
+            idle_for=now - self._busy_at,
+            collectives=self.collectives(),
+            work=work,
+        )
 
-    def take_stacks(self, then: Callable[[tuple[Stack, ...]], object]) -> None:
+    def collectives(self) -> int:
+        return int(max((rank.sample().finished for rank in self._ranks), default=0))
+
+    def _note_load(self, ranks: Sequence[Rank], now: float) -> None:
+        """Compiling, evaluating and saving use a CPU or a disk, and a deadlock does not. A rank
+        that waits in a collective is left out, as NCCL spins.
+        """
+        before, self._cpu = self._cpu, {}
+        for rank in ranks:
+            pid = rank.process.pid
+            family = [*filter(None, [read_process(pid)]), *descendants(pid)]
+            total = sum(cpu_seconds(process.pid) for process in family)
+            then, earlier = before.get(rank.plan.rank, (now, total))
+            # Over a second or more: the kernel counts in ticks of 10 ms.
+            is_due = now - then >= 1
+            self._cpu[rank.plan.rank] = (now, total) if is_due else (then, earlier)
+            if abs(total - earlier) > _BUSY * max(now - then, 1) or any(
+                process.state == "D" for process in family
+            ):
+                self._busy_at = now
+
+    def take_stacks(
+        self, then: Callable[[tuple[Stack, ...]], object], failure: Cause | None = None
+    ) -> None:
+        """After a `failure` it must be quick, and so does without py-spy."""
         from nodelaunch.system.background import in_background
 
         def take() -> Sequence[Stack]:
             from nodelaunch.monitors.stacks import take_stacks
 
-            return take_stacks([rank.live for rank in self._ranks], self._job.machine.environ)
+            live, environ = [rank.live for rank in self._ranks], self._job.machine.environ
+            # An abort closes its connections at once, which fails what any rank was waiting in.
+            is_abort = bool(failure and not failure.secondhand)
+            ends = [rank.state() for rank in self._ranks] if failure else []
+            failed = [end.rank for end in ends if is_abort or end.code or lost_peer(end)]
+            return take_stacks(live, environ, failed, may_trace=not failure)
 
         def on_taken(stacks: Sequence[Stack] | None) -> None:
             is_debugging = any(stack.in_debugger for stack in stacks or ())
@@ -49,3 +103,15 @@ class ProgressMeter:
             then(tuple(stacks or ()))
 
         in_background(self._runtime.tree, take, on_taken)
+
+    def examine(self, number: int, then: Callable[[tuple[str, ...]], object]) -> None:
+        """Look for why that rank is slow, if it runs here."""
+        from nodelaunch.system.background import in_background
+
+        def find(rank: Rank) -> Sequence[str]:
+            from nodelaunch.monitors.slowness import find_clues
+
+            return find_clues(rank.process.pid, rank.plan.devices, self._job.machine.environ)
+
+        if rank := next((rank for rank in self._ranks if rank.plan.rank == number), None):
+            in_background(self._runtime.tree, lambda: find(rank), lambda c: then(tuple(c or ())))

@@ -13,6 +13,7 @@ from nodelaunch.host.processes import Process, catches
 from nodelaunch.monitors.live import LiveRank
 from nodelaunch.output.stream import TAIL, Stream
 from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.protocol.evidence import Sample
 from nodelaunch.report.outcome import RankEnd
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.shells import commands_of, outlives
@@ -71,8 +72,16 @@ class Rank:
         except OSError:
             return 0
 
+    def sample(self) -> Sample:
+        try:
+            with open(f"{self.plan.state_file}.sample", "rb") as file:
+                return Sample(*memoryview(file.read(32)).cast("d"))
+        except (OSError, TypeError):
+            return Sample()
+
     def progress_at(self) -> float:
-        return self.last_beat() or max(self.saved_at, *(s.written_at for s in self.streams))
+        signs = (self.saved_at, *(stream.written_at for stream in self.streams))
+        return self.last_beat() or max(self.sample().finished_at, *signs)
 
     def excused_at(self) -> float:
         """When it last waited for a slow reader, or for a person at a debugger's prompt."""

@@ -15,6 +15,7 @@ from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 from nodelaunch.system.spawn import Stdio, spawn
 
 _HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
+_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample")
 
 
 def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
@@ -41,9 +42,9 @@ def find_wrapper(machine: Machine) -> str:
 
 
 def reset_state(spec: Spec, plan: RankPlan) -> None:
-    if plan.state_file and spec.wants_standbys:
+    for suffix in _OF_AN_ATTEMPT if plan.state_file else ():
         with contextlib.suppress(OSError):
-            os.unlink(f"{plan.state_file}.imports")
+            os.unlink(f"{plan.state_file}.{suffix}")
     if plan.state_file and spec.watches_for_hangs:
         # Written now, so that a disk that fills up later cannot silence the beats.
         with contextlib.suppress(OSError), open(f"{plan.state_file}.beat", "wb") as file:
@@ -54,8 +55,7 @@ def rank_environment(
     spec: Spec, plan: RankPlan, inherited: Mapping[str, str], *settings: str
 ) -> dict[str, str]:
     environ = {**inherited, **plan.env}
-    # Any other program would see the changed PYTHONPATH, so there it takes --hang_timeout.
-    if spec.no_stack_hook or not (spec.runs_python or spec.watches_for_hangs):
+    if spec.no_stack_hook or not (spec.runs_python or spec.inspects_any_program):
         return environ
     return with_hook(environ, *settings)
 

@@ -70,9 +70,9 @@ class Supervisor:
         self._standbys.catch_up()
         memory_before = self._standbys.without_own_kills(self._memory_before)
         evidence = Evidence(self._plan.world, memory_before, read_memory())
-        if self._failed:
+        if self._failed and not self._wiring.bad_output:
             self._await_true_cause()
-        elif not self._reason_to_stop():
+        elif not (self._reason_to_stop() or self._wiring.bad_output):
             self._let_leftovers_finish()
         reason, own = self._reason_to_stop(), self._find_own_cause(evidence)
         self._outcome = self._outcome._replace(
@@ -88,6 +88,7 @@ class Supervisor:
         survivors = stop_tree(self._runtime, self.ranks, grace, self._job.spec.runs_python)
         self._wiring.close()
         return self._outcome._replace(
+            cause=self._outcome.cause or self._wiring.bad_output,  # in a last line with no end
             ranks=tuple(rank.state() for rank in self.ranks),
             survivors=tuple(survivors),
             ended=time.time(),
@@ -95,15 +96,16 @@ class Supervisor:
         )
 
     def _find_own_cause(self, evidence: Evidence) -> Cause | None:
-        ends, own, other = [rank.state() for rank in self.ranks], None, self._interrupted
+        ends, other = [rank.state() for rank in self.ranks], self._interrupted
         if self._cannot_start or self._runtime.signals.stop:
             return self._cannot_start
-        if self._failed:
-            own = blame(ends)
-        elif other and other.secondhand and other.kind != "rank":  # the coordinator was lost
-            return other
-        elif other and other.secondhand:  # the victims may all be on other nodes
-            own = blame_stuck(ends, other)
+        own, bad = blame(ends) if self._failed else None, self._wiring.bad_output
+        if bad and not (own and not own.secondhand and own.time < bad.time):
+            return bad._replace(pid=next((end.pid for end in ends if end.rank == bad.rank), None))
+        if not own and other and other.secondhand:
+            if other.kind != "rank":  # the coordinator was lost
+                return other
+            own = blame_stuck(ends, other)  # the victims may all be on other nodes
         return explain(own, ends, evidence) if own and own is not other else None
 
     def _reason_to_stop(self) -> Cause | None:
@@ -111,9 +113,8 @@ class Supervisor:
         return self._cannot_start or self._runtime.signals.stop or self._interrupted
 
     def _must_end(self) -> bool:
-        return bool(
-            self._reason_to_stop() or self._failed or not (self._running or self._unstarted)
-        )
+        has_failed = self._failed or self._wiring.bad_output
+        return bool(self._reason_to_stop() or has_failed or not (self._running or self._unstarted))
 
     def _start_ranks(self, prepare: Callable[[], object] = never) -> None:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from functools import partial
 
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.rank import Rank
@@ -12,8 +13,10 @@ from nodelaunch.output.logfile import LogFile
 from nodelaunch.output.stream import Stream
 from nodelaunch.output.terminal import open_pty, size_of
 from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.protocol.cause import Cause
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.spawn import Stdio
+from nodelaunch.wording import quoted
 
 
 def is_typed_at(job: NodeJob, runtime: Runtime, plan: RankPlan) -> bool:
@@ -64,6 +67,7 @@ class Wiring:
         self._logs: dict[str, LogFile] = {}
         self.streams: list[Stream] = []
         self.first_output = 0.0  # when any rank first printed
+        self.bad_output: Cause | None = None  # the first line that --fail_on has matched
 
     def connect(
         self, plan: RankPlan, closing: contextlib.ExitStack, outputs: Outputs | None = None
@@ -95,12 +99,22 @@ class Wiring:
                     is_stderr=is_stderr,
                     is_typed_at=outputs.is_terminal,
                     on_first_output=self._note_output,
+                    on_lines=partial(self._check_lines, plan) if job.spec.fail_on else None,
                 )
             )
         return Rank(plan, *self.streams[-2:]), (stdin, *outputs.writers)
 
     def _note_output(self) -> None:
         self.first_output = self.first_output or time.time()
+
+    def _check_lines(self, plan: RankPlan, lines: bytes) -> None:
+        from nodelaunch.output.failon import find_match
+
+        if not self.bad_output and (match := find_match(self._job.spec.fail_on, lines)):
+            what = f"printed a line that matches --fail_on {quoted(match.pattern)}"
+            summary = f"rank {plan.rank} on {plan.host} {what}: {quoted(match.line, 200)}"
+            cause = Cause.now("rank", 1, summary)
+            self.bad_output = cause._replace(rank=plan.rank, host=plan.host, error=match.line)
 
     def keep_moving(self) -> None:
         for stream in self.streams:

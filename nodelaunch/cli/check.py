@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 from nodelaunch.cli.run import main as run_main
@@ -17,17 +18,19 @@ from nodelaunch.config.values import seconds
 from nodelaunch.errors import LaunchError
 from nodelaunch.remote.inputs import find_hosts
 from nodelaunch.remote.selftest import MARK
+from nodelaunch.report.speeds import Matmul, Slow, find_slow_devices, find_slow_links
 from nodelaunch.wording import quoted, table
 
 HELP = """
 usage: nodelaunch check [FLAGS]
 
-Run a built-in all-reduce, here or on the hosts that run's flags name, and describe each host.
-If it fails, test the hosts in pairs to find the bad one.
+Time a matmul and an all-reduce, here or on the hosts that run's flags name, describe each host, and
+name a slow device or link. If the all-reduce fails, test the hosts in pairs to find the bad one.
 
   nodelaunch check
-  nodelaunch check --hostfile hosts
+  nodelaunch check --hostfile hosts --json
 """
+_VERSION = 1  # of the JSON
 _COLUMNS = {
     "versions": "nodelaunch, Python, torch",
     "devices": "devices",
@@ -35,17 +38,20 @@ _COLUMNS = {
     "shm": "/dev/shm free",
     "files": "open files",
     "memlock": "memlock",
-    "bandwidth": "all-reduce",
 }
+Facts = dict[str, Any]
 
 
 class CheckSpec(RunSpec):
     timeout = Group("The check").value("SECONDS", seconds, 60.0, "For each collective.")
 
+    def _check_json(self) -> None:
+        """Here it also gives the result."""
+
 
 class Trial(NamedTuple):
     status: int
-    facts: dict[int, dict[str, Any]]  # by node rank
+    facts: dict[int, Facts]  # by node rank
     report: str
 
 
@@ -59,7 +65,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     }
 
     def attempt(names: Sequence[str] = ()) -> Trial:
-        flags = spec.narrow(RunSpec)
+        flags = spec.narrow(RunSpec).replace(json=None)
         if names:  # whichever host comes first is then the master
             unset = dict.fromkeys(("num_nodes", "nnodes", "master_addr", "master_port"))
             flags = flags.replace(include="@".join(filters[name] for name in names), **unset)
@@ -68,21 +74,68 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     if spec.dry_run:
         return run_main(_selftest(spec, spec.narrow(RunSpec)), environ)
     whole, names = attempt(), list(filters)
-    if not whole.facts:  # it never began, and the report says which hosts are to blame
+    hosts_facts = {name: whole.facts.get(node, {}) for node, name in enumerate(names)}
+    slow, bad = _find_slow(hosts_facts), list[str]()
+    say = partial(print, file=sys.stderr if spec.json else sys.stdout, flush=True)
+    if whole.facts and not spec.json:  # or it never began, and the report says who is to blame
+        say(_tabulate(hosts_facts))
+    if whole.status:
         print(whole.report, file=sys.stderr)
-        return whole.status
-    rows = [
-        [n, *(whole.facts.get(i, {}).get(k, "-") for k in _COLUMNS)] for i, n in enumerate(names)
+    elif not spec.json:
+        say("\n".join(["the all-reduce works", *(f"slow: {each.summary}" for each in slow)]))
+    if whole.status and whole.facts and len(names) > 1:
+        say("the all-reduce failed; testing the hosts in pairs")
+        bad, verdict = _find_bad_hosts(names, lambda group: not attempt(group).status)
+        say(verdict)
+    if spec.json:
+        print(json.dumps(_as_json(whole, hosts_facts, slow, bad), indent=2))
+    return min(whole.status, 1) if whole.facts else whole.status
+
+
+def _matmuls(host: str, facts: Facts) -> list[Matmul]:
+    return sorted(Matmul(host, *timing) for timing in facts.get("matmuls", ()))
+
+
+def _find_slow(hosts: Mapping[str, Facts]) -> list[Slow]:
+    names = [name for name, facts in hosts.items() if facts]
+    ring = zip(names, [*names[1:], *names[:1]], strict=True)
+    rates = {pair: hosts[pair[0]]["to_next"] for pair in ring if "to_next" in hosts[pair[0]]}
+    timings = [timing for name in names for timing in _matmuls(name, hosts[name])]
+    return [*find_slow_devices(timings), *find_slow_links(rates)]
+
+
+def _tabulate(hosts: Mapping[str, Facts]) -> str:
+    rows = [["host", *_COLUMNS.values(), "slowest matmul", "all-reduce"]]
+    for name, facts in hosts.items():
+        flops = min((timing.flops for timing in _matmuls(name, facts)), default=0)
+        rate = facts.get("bandwidth")
+        rows.append([name, *(facts.get(key, "-") for key in _COLUMNS)])
+        rows[-1].append(f"{flops / 1e12:.3g} TFLOPS" if flops else "-")
+        rows[-1].append("-" if rate is None else f"{rate / 1e9:.2f} GB/s" if rate else "one rank")
+    return table(rows)
+
+
+def _as_json(
+    whole: Trial, hosts: Mapping[str, Facts], slow: Sequence[Slow], bad: Sequence[str]
+) -> dict[str, object]:
+    described = [
+        {
+            "host": name,
+            **{key: facts.get(key) for key in _COLUMNS},
+            "all_reduce_bytes_per_second": facts.get("bandwidth") or None,
+            "to_next_host_bytes_per_second": facts.get("to_next"),
+            "matmuls": [timing._asdict() for timing in _matmuls(name, facts)],
+        }
+        for name, facts in hosts.items()
     ]
-    print(table([["host", *_COLUMNS.values()], *rows]), flush=True)
-    if not whole.status:
-        print("the all-reduce works")
-        return 0
-    print(whole.report, file=sys.stderr)
-    if len(names) > 1:
-        print("the all-reduce failed; testing the hosts in pairs", flush=True)
-        print(_find_bad_hosts(names, lambda group: not attempt(group).status))
-    return 1
+    return {
+        "version": _VERSION,
+        "ok": not whole.status,
+        "error": whole.report if whole.status else None,
+        "hosts": described,
+        "slow": [each._asdict() for each in slow],
+        "bad_hosts": bad,
+    }
 
 
 def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
@@ -94,16 +147,22 @@ def _run(argv: Sequence[str], environ: Mapping[str, str]) -> Trial:
     command = [sys.executable, "-m", "nodelaunch", "run", *argv]
     # Should we be killed, the reader of its output is gone, and that stops it.
     done = subprocess.run(command, env=environ, capture_output=True, text=True, errors="replace")
-    facts: dict[int, dict[str, Any]] = {}
+    facts: dict[int, Facts] = {}
     for line in done.stdout.splitlines():
         if MARK in line:
             told = json.loads(line.partition(MARK)[2])
-            facts.setdefault(told["node"], {}).update(told)
+            own = facts.setdefault(told["node"], {"matmuls": []})
+            own["matmuls"] += [told.pop("matmul")] if "matmul" in told else []
+            own.update(told)
     _, first, rest = done.stderr.partition("nodelaunch: first failure")
     return Trial(done.returncode, facts, (first + rest or done.stderr).rstrip())
 
 
-def _find_bad_hosts(names: list[str], works: Callable[[Sequence[str]], bool]) -> str:
+def _find_bad_hosts(
+    names: list[str], works: Callable[[Sequence[str]], bool]
+) -> tuple[list[str], str]:
+    """With a sentence that says so."""
+
     def passing(groups: list[list[str]]) -> set[str]:
         with ThreadPoolExecutor(16) as pool:
             results = zip(groups, pool.map(works, groups), strict=True)
@@ -117,11 +176,12 @@ def _find_bad_hosts(names: list[str], works: Callable[[Sequence[str]], bool]) ->
     if not good:
         bad = [name for name in names if name not in passing([[name]])]
         alone = f"{', '.join(bad)} fails even alone" if bad else "each host works alone"
-        return f"no pair works, and {alone}" + ("" if bad else ": suspect the network between them")
+        network = "" if bad else ": suspect the network between them"
+        return bad, f"no pair works, and {alone}{network}"
     partners, suspects = sorted(good), [name for name in names if name not in good]
     while suspects:  # each with a good host of its own, as two jobs cannot share a GPU
         good |= passing([list(pair) for pair in zip(partners, suspects, strict=False)])
         suspects = suspects[len(partners) :]
     if bad := [name for name in names if name not in good]:
-        return f"bad: {', '.join(bad)} (fails beside a host that works with another)"
-    return "every host works in a pair, so the fault shows only with more hosts, or only at times"
+        return bad, f"bad: {', '.join(bad)} (fails beside a host that works with another)"
+    return [], "every host works in a pair, so the fault shows only with more hosts, or at times"

@@ -8,16 +8,16 @@ from nodelaunch.cli.parsing import parse
 from nodelaunch.config.options import Options
 from nodelaunch.errors import LaunchError
 from nodelaunch.monitors.live import LiveJob, find_jobs
+from nodelaunch.monitors.stackrequests import ask_launcher, takes_requests
 from nodelaunch.monitors.stacks import take_stacks
-from nodelaunch.remote.stackrequests import ask_driver, has_driver
-from nodelaunch.report.hang import describe_stacks
+from nodelaunch.report.hang import describe_ranks
 from nodelaunch.wording import quoted
 
 HELP = """
 usage: nodelaunch stacks [PID...]
 
-Show where each rank of your running jobs is, with like stacks grouped. The jobs go on unharmed.
-A PID, of the launcher or of any rank, picks one job.
+Show where each rank of your running jobs is, with like stacks grouped, and which rank holds up
+a collective. The jobs go on unharmed. A PID, of the launcher or of any rank, picks one job.
 """
 
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     wanted = parse(Options, argv, environ).words
     jobs = [job for job in find_jobs(environ) if job.is_running]
     if not jobs:
-        fix = "for a Slurm job, write: srun --jobid ID --overlap nodelaunch stacks"
+        fix = "for a Slurm job, write: srun --jobid ID --overlap -N1 -n1 nodelaunch stacks"
         raise LaunchError(f"you have no running job on this host; {fix}", 1)
     for word in wanted:
         if not any(word in _names(job) for job in jobs):
@@ -34,10 +34,10 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
-            if has_driver(job):
-                print(ask_driver(job))
+            if takes_requests(job):
+                print(ask_launcher(job))
             else:
-                print(describe_stacks(take_stacks(job.ranks, environ)))
+                print(describe_ranks(take_stacks(job.ranks, environ)))
     return 0
 
 

@@ -10,12 +10,13 @@ from nodelaunch.config.values import integer, nonempty, one_of, seconds
 from nodelaunch.errors import LaunchError
 
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
+BUSY_FACTOR = 15  # on the least of --hang_timeout auto, while the ranks start up or use a CPU
 
 _world = Group("Ranks and nodes")
 _program = Group("The program")
 _placement = Group("Devices and cores")
 _output = Group("Output and logs")
-_hangs = Group("Hangs")
+_hangs = Group("Hangs, stragglers and bad output")
 _stopping = Group("Stopping")
 _restarts = Group("Restarts")
 _rendezvous = Group("Elastic mode")
@@ -59,7 +60,7 @@ class Spec(Options):
     )
     role = _world.value("NAME", str, "default", "The ranks' ROLE_NAME.", pet=True)
     dry_run = _world.switch("Show what would run where, and start nothing.")
-    json = _world.switch("Print as JSON: the plan of --dry_run, or a submitted job.")
+    json = _world.switch("Print as JSON: the plan of --dry_run, a submitted job, or a check.")
 
     module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
     no_python = _program.switch("Run the script itself, as a program.", pet=True)
@@ -143,13 +144,28 @@ class Spec(Options):
     quiet = _output.switch("The same as --log_level error.", aliases=["-q"])
 
     hang_timeout = _hangs.value(
-        "SECONDS", seconds, 0.0, "After so long without progress, show stacks and exit 124."
+        "SECONDS",
+        values.hang_timeout,
+        0.0,
+        "After so long without progress, name the rank that holds up the rest and exit 124. "
+        "auto learns it from the job, and warns first.",
     )
     first_progress_timeout = _hangs.value(
         "SECONDS", seconds, 0.0, "The same, until the first progress. Default: --hang_timeout."
     )
+    on_straggler = _hangs.value(
+        "ACTION",
+        one_of("warn", "drop"),
+        "warn",
+        "For a rank that the others keep waiting for: warn, or drop, as a failure of its node.",
+    )
+    fail_on = _hangs.repeated(
+        "REGEX",
+        values.pattern,
+        "A line of output that matches is a failure of its rank: loss.*nan.",
+    )
     no_stack_hook = _hangs.switch(
-        "Put nothing into the ranks: no standbys, and stacks need py-spy."
+        "Put nothing into the ranks: no standbys, no collectives, and stacks need py-spy."
     )
 
     grace = _stopping.value(
@@ -295,6 +311,11 @@ class Spec(Options):
         return self.recovers and is_held and not (self.no_standby or self.no_stack_hook)
 
     @property
+    def inspects_any_program(self) -> bool:
+        """Whether the hook is wanted under --no_python too, where other programs can see it."""
+        return self.watches_for_hangs or "on_straggler" in self.given
+
+    @property
     def wants_rendezvous(self) -> bool:
         """Whether it needs one, if it has several nodes."""
         return self.recovers or self.rdzv_backend != "static" or bool(self.snapshot_dir)
@@ -316,6 +337,16 @@ class Spec(Options):
     @property
     def watches_for_hangs(self) -> bool:
         return bool(self.hang_timeout or self.first_progress_timeout)
+
+    @property
+    def learns_timeout(self) -> bool:
+        return self.given.get("hang_timeout", ("",))[-1].startswith("auto")
+
+    @property
+    def startup_timeout(self) -> float:
+        """0 for none."""
+        factor = BUSY_FACTOR if self.learns_timeout else 1
+        return self.first_progress_timeout or self.hang_timeout * factor
 
     @property
     def is_torchrun(self) -> bool:
@@ -365,6 +396,8 @@ class Spec(Options):
             idle |= {"restart_window", "restart_grace", "restart_backoff", "no_restart_codes"}
         if not self.recovers:
             idle.add("no_standby")
+        if self.no_stack_hook:
+            idle.add("on_straggler")
         if not self.log_max_size:
             idle.add("log_keep")
         if not (self.log_dir or self.enable_each_rank_log or self.needs_log_folder):

@@ -13,6 +13,7 @@ EVERY_RANK = -1
 LAST = -1
 OWN_PID = -1
 _MOST_TASKS = 100_000
+_LEAST_AUTO_TIMEOUT = 120.0
 _PADDING = " \t\n\"'"
 
 
@@ -41,6 +42,29 @@ def seconds(text: str) -> float:
     except ValueError:
         pass
     raise ValueError("expected a number of seconds, such as 30 or 0.5")
+
+
+def hang_timeout(text: str) -> float:
+    """For auto, the least that it may learn."""
+    if text == "auto":
+        return _LEAST_AUTO_TIMEOUT
+    try:
+        timeout = seconds(text.removeprefix("auto:"))
+        if timeout or not text.startswith("auto"):
+            return timeout
+    except ValueError:
+        pass
+    raise ValueError("expected a number of seconds, such as 600, or auto, or auto:SECONDS")
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        compiled = re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"expected a regular expression ({error})") from None
+    if compiled.search("") and compiled.search("\0"):
+        raise ValueError("expected a regular expression that does not match every line")
+    return compiled
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

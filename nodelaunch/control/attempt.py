@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.events import Stopped
+from nodelaunch.report.hang import in_light_of_records
+from nodelaunch.report.hosts import describe_symptoms
 
 
 class Attempt:
@@ -17,6 +20,7 @@ class Attempt:
         self.is_orderly = False  # the cause leaves the ranks able to save
         self.lost_a_node = False  # before it knew of any cause, so its loss may be behind them all
         self.dropped: dict[str, bool] = {}  # who has dropped out, and whether in silence
+        self.reports: dict[str, Stopped] = {}
         self._key = (3, 0.0)
 
     def consider(self, cause: Cause, began: float, is_orderly: bool = False) -> None:
@@ -36,6 +40,19 @@ class Attempt:
         self.dropped.setdefault(agent, is_silent)
         self.consider(cause, now)
         self.stopped(agent, False)
+
+    def settled_cause(self, hosts: Mapping[str, str]) -> Cause | None:
+        """With what the nodes have found while they stopped. `hosts` are by agent."""
+        if not (self.cause and self.cause.is_failure):
+            return self.cause
+        stacks = [stack for report in self.reports.values() for stack in report.stacks]
+        cause = in_light_of_records(self.cause, stacks)
+        found = {hosts[a]: report.symptoms for a, report in self.reports.items() if report.symptoms}
+        return cause._replace(notes=(*cause.notes, *describe_symptoms(found)))
+
+    def has_failed_in_one_place(self) -> bool:
+        causes = (report.cause for report in self.reports.values())
+        return sum(bool(cause and not cause.secondhand) for cause in causes) <= 1
 
     def to_blame(self) -> list[str]:
         """When most fall silent at once, it is the coordinator that was cut off."""

@@ -9,18 +9,17 @@ import math
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
-from nodelaunch.control.hangs import Inquiry, overdue
-from nodelaunch.control.restarts import Budget
+from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes
+from nodelaunch.control.restarts import Budget, fingerprint
 from nodelaunch.control.roster import Roster
 from nodelaunch.control.snapshots import Ledger
-from nodelaunch.errors import HANG, LAUNCH_FAILED, USAGE
+from nodelaunch.control.watch import Watch
+from nodelaunch.errors import LAUNCH_FAILED, USAGE
 from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.evidence import Progress
 from nodelaunch.protocol.snapshots import Offered, Saved
-from nodelaunch.report.hang import describe_stacks
 from nodelaunch.report.hosts import name_hosts
 
 _NAMED_AFTER = 10.0  # seconds of silence
@@ -44,15 +43,15 @@ class Coordinator:
         self._spec, self._rendezvous, self._term = spec, rendezvous, term
         self._now = self._ticked_at = self._forming_since = summary.clock
         self._offset, self._epoch = summary.clock - now, wall_time - summary.clock
-        self._roster = roster = Roster(spec, rendezvous, self._now)
+        self._bad_nodes = bad = BadNodes(summary.blame)
+        self._roster = roster = Roster(spec, rendezvous, bad.dropped, self._now)
+        self._watch = Watch(spec, roster, bad, term, self._epoch, summary.longest_pause)
         self._budget = Budget(spec, summary.restarts, summary.failures)
         self._number, self._members = summary.attempt, summary.members
         self._attempt = Attempt(summary.members, summary.began) if summary.is_running else None
         self._standing, self._history = summary.standing, summary.history
         self._ledger = self._new_ledger()
         self._unstarted: dict[str, do.Start] = {}
-        self._progress: dict[str, Progress] = {}
-        self._inquiry: Inquiry | None = None
         self._serials: dict[str, int] = {}
         self._refused: dict[str, Cause] = {}
         self._halt: on.StopAsked | None = None
@@ -67,6 +66,8 @@ class Coordinator:
             roster.remove(agent)
         if predecessor in roster.silence:
             roster.silence[predecessor] = rendezvous.lost_after
+        if self._attempt:
+            self._watch.begin(self._attempt, self._number)
         if self._attempt and isinstance(stop := summary.standing, do.Stop):
             self._attempt.consider(stop.cause, -math.inf, stop.is_patient)
 
@@ -98,7 +99,7 @@ class Coordinator:
             case on.SignalAsked(signal):
                 self._send(do.Signal(signal))
             case on.StacksAsked():
-                self._inquire().is_for_user = True
+                self._watch.on_report("", event, self._now)
         self._advance()
         decisions, self._decisions = self._decisions, []
         return decisions
@@ -116,13 +117,8 @@ class Coordinator:
         if agent not in roster.silence:
             return
         match event:
-            case on.Beat(progress):
-                self._note_progress(agent, progress)
-            case on.Collected(request, stacks, progress):
-                self._note_progress(agent, progress)
-                if self._inquiry and self._inquiry.number == request:
-                    self._inquiry.stacks += stacks
-                    self._inquiry.awaited.discard(agent)
+            case on.Beat() | on.Collected() | on.Examined() | on.StacksAsked():
+                self._watch.on_report(agent, event, self._now)
             case on.Leaving(cause):
                 self._on_leaving(agent, cause)
             case on.Exited():
@@ -159,8 +155,10 @@ class Coordinator:
                 if event.cause:
                     attempt.consider(event.cause, self._now - event.age)
             if isinstance(event, on.Stopped):
+                attempt.reports[agent] = event
                 attempt.stopped(agent, event.succeeded)
         elif isinstance(event, on.Ready):
+            self._bad_nodes.note_health(agent, self._roster.agents[agent].host, event.fault)
             self._roster.answer(agent, event.port, self._now)
         elif isinstance(event, on.Unfit):
             self._roster.answer(agent, None, self._now)
@@ -176,10 +174,6 @@ class Coordinator:
 
     def _new_ledger(self) -> Ledger:
         return Ledger(len(self._members), self._history, self._spec.snapshot_interval, self._now)
-
-    def _note_progress(self, agent: str, progress: Progress | None) -> None:
-        if progress and progress.attempt == self._number:
-            self._progress[agent] = progress
 
     # Agents that go, and come back
 
@@ -215,8 +209,7 @@ class Coordinator:
 
     def _drop_out(self, agent: str, cause: Cause, is_silent: bool) -> None:
         self._unstarted.pop(agent, None)
-        if self._inquiry:
-            self._inquiry.awaited.discard(agent)
+        self._watch.forget(agent)
         if self._attempt and agent in self._attempt.running:
             self._attempt.lose(agent, cause, self._now, is_silent)
 
@@ -272,10 +265,9 @@ class Coordinator:
             self._send(start, agent)
         for command in filter(None, [*(self._ledger.standing if attempt else ()), self._standing]):
             self._send(command)
-        if self._inquiry:
-            self._send(do.Collect(self._inquiry.number))
-        elif attempt and not attempt.cause and self._overdue():
-            self._inquire()
+        self._watch.tick(self._now)
+        if attempt:
+            self._tell_of_nodes()
         if not (attempt or self.finish):
             if self._now - self._forming_since > rendezvous.join_timeout:
                 waited = f"{rendezvous.join_timeout:g} s of waiting for"
@@ -299,37 +291,13 @@ class Coordinator:
             why = f"the job grows from {size} to {count} nodes, with {name_hosts(hosts)}"
             attempt.consider(self._cause(why), self._now, is_orderly=True)
 
-    def _overdue(self) -> str:
-        roster = self._roster
-        living = [a for a in self._members if a not in roster.lost and a not in roster.gone]
-        reports = [self._progress[agent] for agent in living if agent in self._progress]
-        return overdue(self._spec, reports) if len(reports) == len(living) else ""
-
-    def _inquire(self) -> Inquiry:
-        if not self._inquiry:
-            running = self._attempt.running if self._attempt else ()
-            self._inquiry = Inquiry(self._term << 32 | self._serial, running, self._now)
-            self._send(do.Collect(self._inquiry.number))
-        return self._inquiry
-
-    def _close_inquiry(self, inquiry: Inquiry) -> None:
-        self._inquiry, text = None, describe_stacks(inquiry.stacks)
-        if inquiry.is_for_user:
-            self._decisions.append(do.Stacks(text))
-        # Asked again, as the answers have brought fresh news of progress.
-        if self._attempt and not self._attempt.cause and (why := self._overdue()):
-            hosts = name_hosts([self._roster.agents[agent].host for agent in self._members])
-            cause = self._cause(f"hang, seen on {hosts}: {why}", "hang", HANG)
-            self._attempt.consider(cause._replace(error=text), self._now)
-
     # From state to state
 
     def _advance(self) -> None:
         attempt = self._attempt
-        if self._inquiry and (
-            self._inquiry.is_over(self._now) or not (attempt and attempt.running)
-        ):
-            self._close_inquiry(self._inquiry)
+        self._watch.advance(self._now)
+        while self._watch.outbox:
+            self._pass_on(*self._watch.outbox.pop(0))
         if attempt and attempt.running:
             self._stop(attempt)
         elif attempt:
@@ -343,7 +311,9 @@ class Coordinator:
 
     def _start(self, members: list[str]) -> None:
         self._attempt, self._members = Attempt(members, self._now), tuple(members)
-        self._standing, self._progress, self._ledger = None, {}, self._new_ledger()
+        self._standing, self._ledger = None, self._new_ledger()
+        self._watch.begin(self._attempt, self._number)
+        self._tell_of_nodes()
         origin = int((self._epoch + self._now) * 1000)
         self._save()
         for agent, place in self._roster.place(members).items():
@@ -363,11 +333,11 @@ class Coordinator:
                 self._save()
                 self._send(stop)
 
-    def _refusal(self, attempt: Attempt) -> str:
+    def _refusal(self, attempt: Attempt, fingerprint: str = "") -> str:
         """A failure that a lost node may have brought about uses up no restart."""
         cause = attempt.cause
         is_counted = cause and cause.is_failure and not attempt.lost_a_node
-        return self._budget.refusal(cause, self._now) if cause and is_counted else ""
+        return self._budget.refusal(cause, self._now, fingerprint) if cause and is_counted else ""
 
     def _is_final(self, attempt: Attempt) -> bool:
         is_fatal = attempt.cause and attempt.cause.kind == "launch"
@@ -378,12 +348,22 @@ class Coordinator:
         if not attempt.has_failed:
             self._finish(None)
             return
+        roster = self._roster
+        attempt.cause = attempt.settled_cause({a: roster.agents[a].host for a in attempt.reports})
         cause = attempt.cause or self._cause("a node has stopped its ranks")
+        verdict = judge_nodes(attempt, cause, roster, self._bad_nodes)
+        attempt.lost_a_node |= verdict.is_replaced
+        step = max(self._ledger.commit.complete, self._ledger.resumed_step)
+        mark = fingerprint(
+            cause, attempt.reports.get(attempt.members[0]), self._now - attempt.began, step
+        )
         # With no restarts and no spare in a lost node's place, a script is never run twice.
         is_fatal = cause.kind == "launch" or not (
-            self._spec.recovers or attempt.dropped or self._halt
+            self._spec.recovers or attempt.dropped or verdict.is_replaced or self._halt
         )
-        if (refusal := self._refusal(attempt)) or is_fatal:
+        # Where any agent may come, one may yet replace a node that is of no use.
+        refusal = self._refusal(attempt, mark) or verdict.hopeless * bool(self._rendezvous.agents)
+        if refusal or is_fatal:
             self._finish(cause, cause, refusal if self._spec.restarts else "")
         elif end := self._halt.cause if self._halt else self._departure:
             if not cause.is_failure:
@@ -393,12 +373,13 @@ class Coordinator:
             else:  # a rank's own error says more than the loss that came with it
                 self._finish(cause, cause, end.summary if self._spec.restarts else "")
         else:
-            self._restart(attempt, cause)
+            self._restart(attempt, cause, mark)
 
-    def _restart(self, attempt: Attempt, cause: Cause) -> None:
+    def _restart(self, attempt: Attempt, cause: Cause, mark: str) -> None:
         is_counted = cause.is_failure and not attempt.lost_a_node
         if is_counted:
-            self._budget = self._budget.after(cause, self._now, self._now - attempt.began)
+            self._budget = self._budget.after(cause, self._now, self._now - attempt.began, mark)
+            count_against_node(attempt, cause, self._roster, self._bad_nodes)
         self._history = self._ledger.close(has_failed=is_counted)
         pause = self._budget.delay() if is_counted else 0
         self._roster.note_drops(attempt.to_blame(), self._now)
@@ -411,7 +392,8 @@ class Coordinator:
 
     def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
         roster = self._roster
-        self._standing = do.Finish(cause, last, verdict, roster.speaker(), roster.lost_node_ranks())
+        lost, dropped = roster.lost_node_ranks(), self._bad_nodes.saved.dropped
+        self._standing = do.Finish(cause, last, verdict, roster.speaker(), lost, dropped)
         self._save()
         self._send(self._standing)
 
@@ -430,8 +412,22 @@ class Coordinator:
             failures=self._budget.failures,
             standing=self._standing,
             history=self._history,
+            blame=self._bad_nodes.saved,
+            longest_pause=self._watch.hangs.longest_pause,
         )
         self._decisions.append(summary)
+
+    def _tell_of_nodes(self) -> None:
+        for alert in self._bad_nodes.news(self._members):
+            self._pass_on(alert)
+
+    def _pass_on(self, command: do.Command, agent: str = "") -> None:
+        if isinstance(command, do.Stacks) and not agent:
+            self._decisions.append(command)
+        elif isinstance(command, do.Alert):
+            self._send(command._replace(speaker=self._roster.speaker()))
+        else:
+            self._send(command, agent)
 
     def _send(self, command: do.Command, agent: str = "") -> None:
         self._serial += 1

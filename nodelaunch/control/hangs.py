@@ -3,28 +3,91 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from nodelaunch.config.ranges import name_ranks
-from nodelaunch.config.spec import Spec
+from nodelaunch.config.spec import BUSY_FACTOR, Spec
 from nodelaunch.protocol.evidence import Progress, Stack
 
 _STACKS_WAIT = 25.0
+_CHATTER_FACTOR = 3  # ranks also wait for one that evaluates, and prints how far it has come
+_STEADY_BEATS, _STEADY_COLLECTIVES = 3, 10
 
 
-def overdue(spec: Spec, reports: Collection[Progress]) -> str:
-    """Only what every node has measured counts. So late news can delay a verdict, and never
-    bring one about.
+class Overdue(NamedTuple):
+    why: str
+    left: float  # until it is a hang. Before that it is worth a warning
+    is_wait: bool = False  # it holds only if the records show a rank in a collective
+
+
+class HangPolicy:
+    """Of one attempt. Only what every node has measured counts, so late news can delay a verdict,
+    and never bring one about.
     """
-    timeout = spec.hang_timeout or math.inf
-    late = [rank for report in reports for rank in report.late_ranks]
-    if late and all(report.unexcused_for >= timeout for report in reports):
-        return f"no heartbeat from {name_ranks(late)} for {timeout:g} s"
-    has_shown_any = any(report.has_shown_any for report in reports)
-    limit = timeout if has_shown_any else spec.first_progress_timeout or timeout
-    if reports and all(report.quiet_for >= limit for report in reports):
-        return f"no rank has shown {'' if has_shown_any else 'any '}progress for {limit:g} s"
-    return ""
+
+    def __init__(self, spec: Spec, longest_pause: float) -> None:
+        self._spec = spec
+        self.longest_pause = longest_pause  # that has ended well, in any attempt
+        self.has_warned = False  # of this pause
+        self.doubts_waits = False  # in this pause, as the records have shown none
+        self._pause, self._fresh_beats = 0.0, 0
+
+    def learn(self, reports: Collection[Progress]) -> None:
+        """Once a beat."""
+        pause = max(min(report.quiet_for for report in reports), _waited(reports))
+        if pause < self._pause or pause < 1:
+            if self._is_steady(reports):
+                self.longest_pause = max(self.longest_pause, self._pause)
+            self._fresh_beats += any(report.has_shown_any for report in reports)
+        if pause < self._pause:
+            self.has_warned = self.doubts_waits = False
+        self._pause = pause
+
+    def overdue(self, reports: Collection[Progress]) -> Overdue | None:
+        return min(self._find_overdue(reports), key=lambda found: max(found.left, 0), default=None)
+
+    def _is_steady(self, reports: Collection[Progress]) -> bool:
+        """Whether start-up is over."""
+        collectives = max(report.collectives for report in reports)
+        return self._fresh_beats >= _STEADY_BEATS or collectives >= _STEADY_COLLECTIVES
+
+    def _limits(self, reports: Collection[Progress]) -> tuple[float, float]:
+        """The pauses that call for a warning, and for a stop."""
+        timeout = self._spec.hang_timeout or math.inf
+        if not self._spec.learns_timeout:
+            return timeout, timeout
+        is_idle = min(report.idle_for for report in reports) >= min(timeout, self._pause / 2)
+        least = timeout * (1 if is_idle and self._is_steady(reports) else BUSY_FACTOR)
+        return max(least / 4, 2 * self.longest_pause), max(least, 4 * self.longest_pause)
+
+    def _find_overdue(self, reports: Collection[Progress]) -> Iterator[Overdue]:
+        warning, limit = self._limits(reports)
+        if late := [rank for report in reports for rank in report.late_ranks]:
+            unexcused = min(report.unexcused_for for report in reports)
+            if (silence := min(max(report.late_for for report in reports), unexcused)) >= warning:
+                why = f"no heartbeat from {name_ranks(late)} for {_shown(silence, limit)}"
+                yield Overdue(why, limit - silence)
+        waited, quiet = _waited(reports), min(report.quiet_for for report in reports)
+        has_shown_any = any(report.has_shown_any for report in reports)
+        if not has_shown_any and self._spec.first_progress_timeout:
+            warning = limit = self._spec.first_progress_timeout
+        if quiet >= warning:
+            progress = "progress" if has_shown_any else "any progress"
+            yield Overdue(f"no rank has shown {progress} for {_shown(quiet, limit)}", limit - quiet)
+        if waited >= warning and not self.doubts_waits:
+            limit *= _CHATTER_FACTOR
+            why = f"no collective has finished for {_shown(waited, limit)}, while ranks wait in one"
+            yield Overdue(why, limit - waited, is_wait=True)
+
+
+def _waited(reports: Collection[Progress]) -> float:
+    """For how long a rank has been in a collective, with nothing but output from any other."""
+    return min(max(r.waited_for for r in reports), *(r.stalled_for for r in reports))
+
+
+def _shown(pause: float, limit: float) -> str:
+    return f"{round(min(pause, limit), 0 if pause < limit else 2):g} s"
 
 
 class Inquiry:
@@ -33,8 +96,13 @@ class Inquiry:
     def __init__(self, number: int, agents: Iterable[str], now: float) -> None:
         self.number, self.awaited = number, set(agents)
         self.stacks: list[Stack] = []
-        self.is_for_user = False
+        self.askers: set[str] = set()  # the agents that want the report; "" for the driver
         self._deadline = now + _STACKS_WAIT
+
+    def answer(self, agent: str, stacks: Iterable[Stack] = ()) -> None:
+        if agent in self.awaited:
+            self.awaited.remove(agent)
+            self.stacks += stacks
 
     def is_over(self, now: float) -> bool:
         return not self.awaited or now >= self._deadline

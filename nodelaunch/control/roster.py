@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.plan.machine import is_loopback
@@ -12,13 +12,19 @@ from nodelaunch.protocol.commands import Place
 from nodelaunch.protocol.events import Joined
 
 _DROP_MEMORY = 3600.0
+_SLOW_CHECK = (
+    10.0  # after which a job that may shrink restarts without the nodes that are not ready
+)
 
 
 class Roster:
     """No call that a single report leads to looks at every agent, until an attempt can start."""
 
-    def __init__(self, spec: Spec, rendezvous: Rendezvous, now: float) -> None:
-        self._spec, self._rendezvous = spec, rendezvous
+    def __init__(
+        self, spec: Spec, rendezvous: Rendezvous, dropped: Collection[str], now: float
+    ) -> None:
+        """`dropped` is a live view of the agents that are a last resort."""
+        self._spec, self._rendezvous, self._dropped = spec, rendezvous, dropped
         self.agents: dict[str, Joined] = {}  # oldest first
         self.silence: dict[str, float] = {}  # of those that have not exited
         self.lost: set[str] = set()  # silent for too long, but they may come back
@@ -97,6 +103,19 @@ class Roster:
         count = min(count, self._rendezvous.max_nodes) // unit * unit
         return count if count >= self._rendezvous.min_nodes else 0
 
+    def size_without(self, agent: str = "") -> int:
+        """That the job can have without the dropped agents, and without this one."""
+        return self.usable(sum(a != agent and a not in self._dropped for a in self.fit()))
+
+    def owners(self, members: Sequence[str]) -> dict[int, str]:
+        """Each rank's agent."""
+        owners: dict[int, str] = {}
+        for agent in members:
+            joined = self.agents[agent]
+            first = len(owners) if self._rendezvous.assigns_ranks else joined.first_rank
+            owners |= dict.fromkeys(range(first, first + joined.ranks), agent)
+        return owners
+
     def is_hopeless(self) -> bool:
         """Whether too few are left, and no more can come or were asked for."""
         agents = self._rendezvous.agents
@@ -107,25 +126,28 @@ class Roster:
 
     def choose(self, previous: Sequence[str], now: float) -> list[str]:
         """The members of the next attempt, by node rank; none if it is not time yet."""
-        count, last_call = self.usable(len(self._ready)), self._rendezvous.last_call
+        shunned, last_call = self._shunned(), self._rendezvous.last_call
+        count = self.usable(len(self._ready) - len(shunned & self._ready.keys()))
         if not count:
             return []
         is_last_call = now - self._ready_at < last_call
         may_come = len(self.agents) != self._rendezvous.agents and now - self._joined_at < last_call
         if count < self.usable(self._rendezvous.max_nodes):
-            if self._awaited or may_come:
+            is_awaited = len(self._awaited) > len(shunned & self._awaited)
+            is_late = previous and now - self._ready_at >= max(last_call, _SLOW_CHECK)
+            if (is_awaited and not is_late) or may_come:
                 return []
         elif previous:  # a member is worth a short wait, as its standbys know their ranks
-            if is_last_call and not self._awaited.isdisjoint(previous):
+            if is_last_call and any(a in self._awaited and a not in shunned for a in previous):
                 return []
         elif self._rendezvous.agents and (may_come or (is_last_call and self._awaited)):
             return []  # the spares should be the last nodes, and not the slowest
         earlier = {agent: place for place, agent in enumerate(previous)}
-        ready = [agent for agent in self.agents if agent in self._ready]
-        ready.sort(key=lambda agent: (agent not in earlier, self._wish(agent)))
+        ready = [agent for agent in self.agents if agent in self._ready and agent not in shunned]
+        ready.sort(key=lambda a: (a in self._dropped, a not in earlier, self._wish(a)))
         if count == len(previous):  # the survivors keep their ranks, for their standbys and shards
-            new = (agent for agent in ready if agent not in earlier)
-            return [agent if agent in self._ready else next(new) for agent in previous]
+            chosen, new = set(ready[:count]), (agent for agent in ready if agent not in earlier)
+            return [agent if agent in chosen else next(new) for agent in previous]
         return self._in_order(sorted(ready[:count], key=lambda a: earlier.get(a, len(earlier))))
 
     def place(self, members: Sequence[str]) -> dict[str, Place]:
@@ -144,11 +166,18 @@ class Roster:
 
     def growth(self, size: int, now: float) -> tuple[int, list[str]]:
         """The size that the job could grow to now, with the hosts of its spares."""
-        count = self.usable(size + len(self._ready))
+        spares = [agent for agent in self._ready if agent not in self._dropped]
+        count = self.usable(size + len(spares))
         is_full = count == self.usable(self._rendezvous.max_nodes)
         if count > size and (is_full or now - self._ready_at >= self._rendezvous.last_call):
-            return count, [self.agents[agent].host for agent in self._ready]
+            return count, [self.agents[agent].host for agent in spares]
         return size, []
+
+    def _shunned(self) -> set[str]:
+        """The dropped agents, unless too few would be left."""
+        shunned = {a for a in self._dropped if a in self._ready or a in self._awaited}
+        is_enough = self.usable(len(self._ready) + len(self._awaited) - len(shunned))
+        return shunned if is_enough else set()
 
     def _withdraw(self, agent: str) -> None:
         self._ready.pop(agent, None)

@@ -27,6 +27,10 @@ class Ledger:
     def standing(self) -> tuple[Resume | None, Commit | None]:
         return self.resume, self.commit if self.commit != Commit() else None
 
+    @property
+    def resumed_step(self) -> int:
+        return self.resume.copy.step if self.resume and self.resume.copy else -1
+
     def saved(self, agent: str, event: Saved, now: float) -> Commit | None:
         """The new state, if it has changed."""
         if (before := self._held.pop(agent, None)) is not None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from nodelaunch.host.sysfs import list_folder, read_fields
+from nodelaunch.host.sysfs import list_folder, read_fields, read_text
 
 
 class Process(NamedTuple):
@@ -35,6 +35,12 @@ def read_process(pid: int) -> Process | None:
         return None
     name = head.partition(b"(")[2].decode(errors="replace")
     return Process(pid, int(fields[19]), int(fields[1]), int(fields[2]), fields[0].decode(), name)
+
+
+def cpu_seconds(pid: int) -> float:
+    """With those of the children that it has waited for."""
+    fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def is_alive(process: Process) -> bool:

@@ -7,32 +7,59 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from nodelaunch.host.asking import ask
 from nodelaunch.host.processes import Process, catches, descendants, read_process
 from nodelaunch.host.programs import which
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.monitors.collectives import read_groups
 from nodelaunch.monitors.live import LiveRank
-from nodelaunch.protocol.evidence import Frame, Stack
+from nodelaunch.protocol.evidence import Child, Frame, Stack
+from nodelaunch.report.collectives import LONG_WAIT
 from nodelaunch.system.kernel import send_signal
 
 _HOOK_WAIT = 3.0
 _PY_SPY_WAIT = 15.0
+_MOST_CHILDREN = 64
 
 
-def take_stacks(ranks: Sequence[LiveRank], environ: Mapping[str, str]) -> list[Stack]:
-    live = {rank: now for rank in ranks if (now := _current(rank))}
-    asked = {rank: _ask_hook(rank, process) for rank, process in live.items()}
-    deadline = time.monotonic() + _HOOK_WAIT
-    frames = {r: _await_dump(r, request[1], deadline) for r, request in asked.items() if request}
-    pids = {rank: request[0] if request else rank.pid for rank, request in asked.items()}
-    spied = _ask_py_spy(pids, environ)
-    stacks = []
-    for rank, process in live.items():
-        python, native = spied.get(rank, ((), ()))
-        stacks.append(Stack(rank.rank, process.state, frames.get(rank) or python, native))
-    return stacks
+def take_stacks(
+    ranks: Sequence[LiveRank],
+    environ: Mapping[str, str],
+    failed: Collection[int] = (),
+    may_trace: bool = True,
+) -> list[Stack]:
+    """`failed` are the ranks whose last collective may have ended in an error."""
+    py_spy = which("py-spy", environ) if may_trace else None
+    deadline = time.monotonic() + _PY_SPY_WAIT
+
+    def with_records(rank: LiveRank) -> Stack:
+        state = process.state if (process := _current(rank)) else "X"
+        groups = read_groups(rank.state_file, state not in "TtX", rank.rank in failed)
+        return Stack(rank.rank, state, (), host=os.uname().nodename, groups=groups)
+
+    def with_frames(rank: LiveRank, stack: Stack) -> Stack:
+        if not (process := _current(rank)):
+            return stack
+        pid, frames, children = _ask_hook(rank, process)
+        if not py_spy:
+            return stack._replace(frames=frames, children=children)
+        python, native = _ask_py_spy(py_spy, pid, environ, deadline)
+        for child in () if frames or children else descendants(pid)[:_MOST_CHILDREN]:
+            if own := _below_bootstrap(_ask_py_spy(py_spy, child.pid, environ, deadline)[0]):
+                children += (Child(child.pid, child.state, own),)
+        return stack._replace(frames=frames or python, native=native, children=children)
+
+    with ThreadPoolExecutor(16) as pool:
+        stacks = list(pool.map(with_records, ranks))
+        waits = (c.waited for s in stacks for group in s.groups or () for c in group.calls)
+        if 0 < (longest := max(filter(None, waits), default=0)) < LONG_WAIT:
+            time.sleep(LONG_WAIT - longest)  # to see whether it is more than a step's usual wait
+            stacks = list(pool.map(with_records, ranks))
+        # Frames last: py-spy pauses a rank, and the others would seem to wait for it.
+        return list(pool.map(with_frames, ranks, stacks))
 
 
 def _current(rank: LiveRank) -> Process | None:
@@ -40,58 +67,73 @@ def _current(rank: LiveRank) -> Process | None:
     return now if now and now.started == rank.started and now.state != "Z" else None
 
 
-def _ask_hook(rank: LiveRank, process: Process) -> tuple[int, int] | None:
-    """Signal the process that has the hook. Returns its pid, and where its dump will begin."""
+def _ask_hook(rank: LiveRank, process: Process) -> tuple[int, tuple[Frame, ...], tuple[Child, ...]]:
+    """The pid of the process that has the hook, its frames, and its children. They all write to
+    one file, so they are asked in turn.
+    """
     path = f"{rank.state_file}.stack"
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        pid, fd, signum = map(int, read_text(path).partition("\n")[0].split())
+    try:
+        pid, _, signum = map(int, read_text(path).partition("\n")[0].split())
         hooked = next(p for p in [process, *descendants(process.pid)] if p.pid == pid)
-        # After an exec the signal would kill it, and after a close the dump could land anywhere.
-        intact = catches(pid, signum) and os.path.samefile(f"/proc/{pid}/fd/{fd}", path)
-        offset = os.path.getsize(path)
-        if intact and hooked.state not in "Tt" and send_signal(hooked, signum):
-            return pid, offset
-    return None
+    except (ValueError, StopIteration):
+        return rank.pid, (), ()
+    frames, children = _dump(hooked, signum, path), []
+    deadline = time.monotonic() + _HOOK_WAIT
+    for child in descendants(pid)[:_MOST_CHILDREN]:
+        if time.monotonic() < deadline and _has_hook(child, signum, path):
+            own = _below_bootstrap(_dump(child, signum, path))
+            children += [Child(child.pid, child.state, own)] if own or child.state in "TtD" else []
+    return pid, frames, tuple(children)
 
 
-def _await_dump(rank: LiveRank, offset: int, deadline: float) -> tuple[Frame, ...]:
-    text = ""
-    with contextlib.suppress(OSError), open(f"{rank.state_file}.stack", errors="replace") as file:
-        file.seek(offset)
+def _has_hook(process: Process, signum: int, path: str) -> bool:
+    """After an exec the signal would kill it, and after a close the dump could land anywhere."""
+    folder, target = f"/proc/{process.pid}/fd", os.path.realpath(path)
+    for fd in list_folder(folder) if catches(process.pid, signum) else ():
+        with contextlib.suppress(OSError):
+            if os.readlink(f"{folder}/{fd}") == target:  # stat() could hang on another's file
+                return True
+    return False
+
+
+def _dump(process: Process, signum: int, path: str) -> tuple[Frame, ...]:
+    if process.state in "Tt" or not _has_hook(process, signum, path):
+        return ()
+    text, deadline = "", time.monotonic() + _HOOK_WAIT
+    with contextlib.suppress(OSError), open(path, errors="replace") as file:
+        file.seek(0, os.SEEK_END)
+        send_signal(process, signum)
         # A dump has no closing mark, but that of the main thread mostly ends in <module>.
         while time.monotonic() < deadline and not text.endswith("in _run_module_as_main\n"):
             more = file.read()
             if text and not more:
                 break
             text += more
-            time.sleep(0.005 if text.endswith("in <module>\n") else 0.05)
+            time.sleep(0.005 if text.endswith("in <module>\n") or not text else 0.2)
     main_thread = text.rstrip().rpartition("\n\n")[2]  # the oldest thread comes last
     found = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)
     return tuple(Frame(function, file, int(line)) for file, line, function in found)
 
 
+def _below_bootstrap(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """A forked child's stack goes on from its parent's."""
+    for depth, frame in enumerate(frames):
+        if frame.function == "_bootstrap" and frame.file.endswith("multiprocessing/process.py"):
+            return tuple(frames[: depth - 1])
+    return ()
+
+
 def _ask_py_spy(
-    pids: Mapping[LiveRank, int], environ: Mapping[str, str]
-) -> dict[LiveRank, tuple[tuple[Frame, ...], tuple[str, ...]]]:
-    """Each rank's Python frames, and the native ones below them. It may lack the right to look."""
-    program = which("py-spy", environ)
-    if not program:
-        return {}
-    from concurrent.futures import ThreadPoolExecutor
-
-    deadline = time.monotonic() + _PY_SPY_WAIT
-
-    def spy(pid: int) -> tuple[tuple[Frame, ...], tuple[str, ...]]:
-        command = [program, "dump", "--json", "--native", "--full-filenames", "--pid", str(pid)]
-        dump = ask(command, environ, timeout=deadline - time.monotonic()).out
-        try:
-            main = next(t for t in json.loads(dump) if t["os_thread_id"] == pid)
-            frames = [Frame(f["name"], f["filename"], f["line"]) for f in main["frames"]]
-        except (ValueError, KeyError, StopIteration):
-            return (), ()
-        python = tuple(frame for frame in frames if frame.file.endswith(".py"))
-        native = frames[: frames.index(python[0])] if python else frames
-        return python, tuple(f"{f.function} ({os.path.basename(f.file)})" for f in native)
-
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(pids, pool.map(spy, pids.values()), strict=True))
+    program: str, pid: int, environ: Mapping[str, str], deadline: float
+) -> tuple[tuple[Frame, ...], tuple[str, ...]]:
+    """The Python frames, and the native ones below them. It may lack the right to look."""
+    command = [program, "dump", "--json", "--native", "--full-filenames", "--pid", str(pid)]
+    dump = ask(command, environ, timeout=deadline - time.monotonic()).out
+    try:
+        main = next(t for t in json.loads(dump) if t["os_thread_id"] == pid)
+        frames = [Frame(f["name"], f["filename"], f["line"]) for f in main["frames"]]
+    except (ValueError, KeyError, StopIteration):
+        return (), ()
+    python = tuple(frame for frame in frames if frame.file.endswith(".py"))
+    native = frames[: frames.index(python[0])] if python else frames
+    return python, tuple(f"{f.function} ({os.path.basename(f.file)})" for f in native)

@@ -38,6 +38,7 @@ class Stream:
         is_stderr: bool = False,
         is_typed_at: bool = False,
         on_first_output: Callable[[], object] = never,
+        on_lines: Callable[[bytes], object] | None = None,
     ) -> None:
         self.tail = b""  # the last output, for the report
         self.written_at = 0.0  # on the monotonic clock
@@ -49,7 +50,7 @@ class Stream:
         self._unfinished = bytearray()
         self._idle = ECHO_IDLE if is_typed_at else IDLE
         self._timer: Timer | None = None
-        self._on_first_output = on_first_output
+        self._on_first_output, self._on_lines = on_first_output, on_lines
         self._resumed_at = self._read_at = 0.0
         self._is_stderr, self._noisy_line = is_stderr, b""
         self._stopping_since = math.inf
@@ -128,7 +129,7 @@ class Stream:
             self.tail = said[-TAIL:] if len(said) >= TAIL else (self.tail + said)[-TAIL:]
         if self._logs:
             self._writer.write(self._logs, data, self._spill)
-        if self._route.console or self._matches:
+        if self._route.console or self._matches or self._on_lines:
             self._cut_into_lines(data)
         return len(data)
 
@@ -177,6 +178,8 @@ class Stream:
             self._unfinished.clear()
 
     def _pass_on(self, data: bytes) -> None:
+        if self._on_lines:
+            self._on_lines(data)
         if self._matches:
             needles = [os.fsencode(needle) for needle in self._route.needles]
             found = [ln for ln in data.splitlines() if any(needle in ln for needle in needles)]

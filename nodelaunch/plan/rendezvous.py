@@ -64,7 +64,7 @@ class StoreSpec(NamedTuple):
 
 
 def alone(spec: Spec) -> Rendezvous:
-    return Rendezvous(beat=_for_hangs(spec, math.inf))
+    return Rendezvous(beat=_for_hangs(spec, 1.0))
 
 
 def under_driver(spec: Spec, hosts: int, lost_timeout: float) -> Rendezvous:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
-    kind: str  # "rank", "hang", "signal", "membership" or "launch"
+    kind: str  # "rank", "hang", "straggler", "signal", "membership" or "launch"
     status: int
     summary: str
     time: float  # for people to read: the hosts' clocks need not agree, so it orders nothing
@@ -21,7 +21,7 @@ class Cause(NamedTuple):
     @property
     def is_failure(self) -> bool:
         """Whether it is of a kind that a restart might mend."""
-        return self.kind in ("rank", "hang")
+        return self.kind in ("rank", "hang", "straggler")
 
     @staticmethod
     def now(kind: str, status: int, summary: str) -> Cause:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nodelaunch.protocol import commands, events, evidence, snapshots
 
-VERSION = 2  # raise it when two installs could no longer work together
+VERSION = 3  # raise it when two installs could no longer work together
 
 
 def encode(message: object) -> bytes:

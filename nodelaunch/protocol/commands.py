@@ -51,6 +51,40 @@ class Collect(NamedTuple):
     request: int
 
 
+class Examine(NamedTuple):
+    """Look for why this rank is slow."""
+
+    rank: int
+
+
+class Stacks(NamedTuple):
+    """The answer to StacksAsked."""
+
+    text: str
+
+
+class Alert(NamedTuple):
+    """For the user and the run record. It is sent once."""
+
+    event: str  # its name in the record
+    text: str
+    agent: str = ""  # that it is about
+    host: str | None = None
+    rank: int | None = None
+    speaker: str = ""
+
+
+class Dropped(NamedTuple):
+    """A node that the job does better without."""
+
+    agent: str
+    host: str
+    why: str
+    likeness: str = ""  # of the failure that would clear it, were it to come again
+    is_sick: bool = False  # by its own checkup
+    is_used: bool | None = None  # all the same, in the latest attempt; None before the next
+
+
 class Signal(NamedTuple):
     signal: int
 
@@ -65,9 +99,11 @@ class Finish(NamedTuple):
     verdict: str = ""  # why there is no restart
     speaker: str = ""
     lost: tuple[int, ...] = ()
+    dropped: tuple[Dropped, ...] = ()
 
 
-Command = Heartbeat | Prepare | Start | Stop | Collect | Signal | Refuse | Finish | Resume | Commit
+Watching = Collect | Examine | Stacks | Alert
+Command = Heartbeat | Prepare | Start | Stop | Watching | Signal | Refuse | Finish | Resume | Commit
 
 
 class Order(NamedTuple):
@@ -83,6 +119,14 @@ class Failure(NamedTuple):
     lasted: float
     status: int
     likeness: str  # equal for failures that look the same
+    fingerprint: str = ""  # equal for identical ones with no progress between; empty if unknown
+
+
+class Blame(NamedTuple):
+    dropped: tuple[Dropped, ...] = ()
+    agent: str = ""  # to blame for the latest failures
+    strikes: int = 0  # for how many in a row
+    excuses: tuple[tuple[int | None, str], ...] = ()  # ranks, with the likeness that follows them
 
 
 class Summary(NamedTuple):
@@ -102,18 +146,14 @@ class Summary(NamedTuple):
     failures: tuple[Failure, ...] = ()
     standing: Prepare | Stop | Finish | None = None  # the command that holds now
     history: History = History()
+    blame: Blame = Blame()
+    longest_pause: float = 0.0
 
 
 class Notice(NamedTuple):
     """For the user."""
 
     level: str
-    text: str
-
-
-class Stacks(NamedTuple):
-    """The answer to StacksAsked."""
-
     text: str
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.protocol.evidence import Progress, Stack, Symptom
 from nodelaunch.protocol.snapshots import Offered, Saved
 
 
@@ -16,11 +16,13 @@ class Joined(NamedTuple):
     limits: tuple[int, ...] = ()  # all agents must agree on these
     address: str = ""  # its own
     endpoint_address: str = ""  # the rendezvous endpoint's, as this host resolves it
+    first_rank: int = 0  # unless the coordinator assigns it
 
 
 class Ready(NamedTuple):
     attempt: int
     port: int = 0  # free on this node, should it become the master
+    fault: str = ""  # of its hardware, for which the job is better without it
 
 
 class Unfit(NamedTuple):
@@ -57,6 +59,10 @@ class Stopped(NamedTuple):
     age: float = 0.0
     fates: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each with the ranks that met it
     timing: Timing | None = None
+    stacks: tuple[Stack, ...] = ()  # if the failure may be another rank's doing
+    symptoms: tuple[Symptom, ...] = ()
+    last_line: str = ""  # a digest of what the ranks printed last; empty if they printed nothing
+    collectives: int = 0  # that have finished
 
 
 class Beat(NamedTuple):
@@ -67,6 +73,15 @@ class Collected(NamedTuple):
     request: int
     stacks: tuple[Stack, ...]
     progress: Progress | None
+
+
+class Examined(NamedTuple):
+    rank: int
+    clues: tuple[str, ...]  # to why it is slow
+
+
+class StacksAsked(NamedTuple):
+    """By the user, of the driver or of any agent."""
 
 
 class Leaving(NamedTuple):
@@ -81,7 +96,8 @@ class Exited(NamedTuple):
 
 
 State = Ready | Unfit | Started | Stopping | Stopped  # each supersedes those before it
-AgentEvent = Joined | State | Beat | Collected | Leaving | Exited | Offered | Saved
+Watched = Beat | Collected | Examined | StacksAsked
+AgentEvent = Joined | State | Watched | Leaving | Exited | Offered | Saved
 
 
 class Report(NamedTuple):
@@ -113,10 +129,6 @@ class StopAsked(NamedTuple):
 
 class SignalAsked(NamedTuple):
     signal: int
-
-
-class StacksAsked(NamedTuple):
-    pass
 
 
 Event = Report | Tick | Heard | LinkLost | StopAsked | SignalAsked | StacksAsked

@@ -10,6 +10,7 @@ from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.coordinator import Coordinator
 from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.monitors.stackrequests import answer_request, take_requests
 from nodelaunch.plan.rendezvous import is_open_to_others, under_driver
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
@@ -18,7 +19,6 @@ from nodelaunch.protocol.snapshots import Resume
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.observer import Observer
 from nodelaunch.remote.relay import Relay
-from nodelaunch.remote.stackrequests import answer_request, take_requests
 from nodelaunch.report.hosts import name_hosts
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.runtime.runtime import Runtime
@@ -106,6 +106,8 @@ class Driver:
                     elif isinstance(command, Resume):
                         for notice in self._narrator.resumed(command):
                             self._console.tell(notice)
+                    elif isinstance(command, do.Alert):
+                        self._console.warning(command.text)
                     self._fleet.send(decision, self._fleet.by_token.get(agent))
                 case do.Notice():
                     self._console.tell(decision)

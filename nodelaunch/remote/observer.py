@@ -11,7 +11,7 @@ from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.report.hang import describe_stacks
+from nodelaunch.report.hang import describe_ranks
 
 
 class Observer:
@@ -34,8 +34,7 @@ class Observer:
                 if is_agreed and not self.finish:  # also for those that have not yet joined
                     command = self.finish = do.Finish(cause)
             case on.Report(agent, _, on.Collected(_, stacks)) if self._inquiry:
-                self._inquiry.stacks += stacks
-                self._inquiry.awaited.discard(agent)
+                self._inquiry.answer(agent, stacks)
             case on.Report(agent) | on.Heard(agent) if agent in self._silence:
                 self._silence[agent] = 0
             case on.Tick():
@@ -54,7 +53,7 @@ class Observer:
                 command = do.Collect(self._inquiry.number)
         decisions: list[do.Decision] = [do.Order("", 0, 0, 0, command)] if command else []
         if self._inquiry and self._inquiry.is_over(now):
-            decisions.append(do.Stacks(describe_stacks(self._inquiry.stacks)))
+            decisions.append(do.Stacks(describe_ranks(self._inquiry.stacks)))
             self._inquiry = None
         if self.is_over and not self.finish:
             self.finish = do.Finish(

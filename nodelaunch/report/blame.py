@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from collections.abc import Sequence
 
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.lastwords import LastWords, last_words
 from nodelaunch.report.outcome import RankEnd, describe_exit, status_of
+from nodelaunch.report.torchtexts import tells_of_timeout
 
 SLOW_SHUTDOWN = 5.0  # how long a culprit may take to exit after its victims
 SIGNAL_SPREAD = 0.25  # how long a signal to every process of a step may take to reach us
@@ -54,8 +54,7 @@ def blame_stuck(ranks: Sequence[RankEnd], victim: Cause) -> Cause:
     """A rank that raised an error and never exited, as when destroy_process_group() waits for
     the others; failing that, the victim. The others time out only much later.
     """
-    has_timed_out = re.search("(?i)timeout|timed out", victim.error)
-    within = _LONGEST_TIMEOUT if has_timed_out else _USUAL_TIMEOUT
+    within = _LONGEST_TIMEOUT if tells_of_timeout(victim.error) else _USUAL_TIMEOUT
     if not (stuck := [rank for rank in _dying(ranks, within) if rank.code is None]):
         return victim
     first = min(stuck, key=lambda rank: rank.stderr_time)

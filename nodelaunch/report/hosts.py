@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.config.ranges import name_ranks
+from nodelaunch.protocol.evidence import Symptom
 
 _UNFOLDED = 8  # so few hosts each get their own line
 
@@ -21,6 +22,24 @@ def folded(texts: Mapping[str, str]) -> str:
         groups.setdefault(re.sub(rf"\b{re.escape(host)}\b", "<host>", text), []).append(host)
     lines = (f"  {name_hosts(h)}: {text if h[1:] else texts[h[0]]}" for text, h in groups.items())
     return "\n".join(lines)
+
+
+def describe_fault(symptoms: Sequence[Symptom]) -> str:
+    """Empty if none is the node's own."""
+    return "; ".join(symptom.text for symptom in symptoms if symptom.level != "note")
+
+
+def describe_symptoms(by_host: Mapping[str, Sequence[Symptom]]) -> list[str]:
+    """The hardware's come last."""
+    hosts: dict[Symptom, list[str]] = {}
+    for host, symptoms in by_host.items():
+        for symptom in symptoms:
+            hosts.setdefault(symptom, []).append(host)
+    return [
+        f"{'On' if symptom.level == 'note' else 'A fault of'} {name_hosts(hosts[symptom])}: "
+        f"{symptom.text}."
+        for symptom in sorted(hosts, key=lambda symptom: symptom.level != "note")[-_UNFOLDED:]
+    ]
 
 
 def describe_hosts(fates: Mapping[str, Mapping[str, Sequence[int]]]) -> str:

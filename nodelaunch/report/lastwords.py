@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import binascii
 import functools
 import re
 from typing import NamedTuple
@@ -88,3 +89,10 @@ def _shortened(lines: list[str]) -> str:
         cut = len(lines) - _MOST_LINES
         lines = [*lines[:10], f"  ... {cut} lines left out ...", *lines[10 + cut :]]
     return "\n".join(lines).rstrip()
+
+
+def digest_of_last_line(output: bytes) -> str:
+    """Equal for lines that differ only in their timestamps. Empty for no output."""
+    line = output.rstrip().rpartition(b"\n")[2].rpartition(b"\r")[2]
+    timeless = re.sub(rb"\d+-\d\d-\d\d|\d+:\d\d:\d\d[.,]?\d*", b"", line)
+    return f"{binascii.crc32(timeless):x}" if line else ""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nodelaunch.config.ranges import name_ranks
 from nodelaunch.config.spec import Spec
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.commands import Finish, Notice, Prepare
+from nodelaunch.protocol.commands import Dropped, Finish, Notice, Prepare
 from nodelaunch.protocol.events import Stopped, Timing
 from nodelaunch.protocol.snapshots import Resume
 from nodelaunch.report.hosts import describe_hosts
@@ -69,6 +69,8 @@ class Narrator:
         cause, last = finish.cause, finish.last
         by_host = {host: self._fates(host, why, last or cause) for host, why in hosts.items()}
         is_told = last and (not hosts or last != cause)
+        if finish.dropped:
+            yield Notice("error" if cause else "warning", _describe_dropped(finish.dropped))
         if last and is_told:
             yield from self._tell_attempt(last)
         self._settle(last)
@@ -104,6 +106,11 @@ class Narrator:
                 is_first = cause and rank == cause.rank
                 found.setdefault("failed first" if is_first else fate, []).append(rank)
         return {f"lost: {why_lost}": []} if why_lost else found or {"ran no ranks": []}
+
+
+def _describe_dropped(nodes: Sequence[Dropped]) -> str:
+    lines = (f"  {node.host}{' (dropped)' * (node.is_used is False)}: {node.why}" for node in nodes)
+    return "\n".join(["bad nodes:", *lines])
 
 
 def _merged(one: Timing, other: Timing) -> Timing:

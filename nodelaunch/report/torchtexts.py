@@ -50,6 +50,14 @@ def tells_of_lost_peer(text: str) -> bool:
     return bool(re.search(_LOST_PEER, text)) and not re.search(_OWN, text)
 
 
+def tells_of_timeout(text: str) -> bool:
+    return bool(re.search("(?i)timeout|timed out", text))
+
+
+def tells_of_wrong_size(text: str) -> bool:
+    return bool(re.search(r"op\.preamble\.length <= op\.nbytes", text))
+
+
 def without_noise(output: bytes) -> bytes:
     """Less the warnings that torch repeats, and its native frames. Quick when there are none."""
     if not any(sign in output for sign in (b"TCPStore", b"frame #", b"Exception raised from")):

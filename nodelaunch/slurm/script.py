@@ -24,7 +24,7 @@ nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
 nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 mkdir -p "$nl_results"
 nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
-rm -rf "$nl_results"/{status,released,ended,addresses,rendezvous,result-*.json} # of a past run
+rm -rf "$nl_results"/{status,released,sick,ended,addresses,rendezvous,result-*.json} # of a past run
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
 fail() { # STATUS CAUSE, with no quotes in CAUSE
     echo "nodelaunch: $2" >&2
@@ -48,11 +48,19 @@ warn() {
     ) &
     nl_timer=$!
 }
-requeue_if_warned() { # STATUS
-    [[ $nl_warned && ! -e $nl_results/stopped ]] || return 0
+exclude_bad_nodes() { # Slurm takes this only for a job that is back in the queue
+    local nodes=("$nl_results"/excluded/*) before IFS=,
+    [[ -e ${nodes[0]} ]] && before=$(squeue --noheader --jobs="$nl_job" --format=%x) || return 0
+    scontrol update JobId="$nl_job" ExcNodeList="${before:+$before,}${nodes[*]##*/}" 2>/dev/null
+}
+requeue_if_due() { # STATUS
+    [[ ($nl_warned || -e $nl_results/sick) && ! -e $nl_results/stopped ]] || return 0
     ((${SLURM_RESTART_COUNT:-0} < nl_requeues)) || return 0
     echo "nodelaunch: returning to the queue" >&2
-    scontrol requeue "$nl_job" && exit "$1"
+    trap '' TERM # the requeue sends it to every process
+    scontrol requeue "$nl_job" || return 0
+    exclude_bad_nodes
+    exit "$1"
 }
 """
 _STEPS = """\
@@ -66,7 +74,7 @@ step() { # NAME COMMAND...
 }
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
 trap 'kill -KILL "${nl_steps[@]}"' URG # the job is over, and srun only waits for a lost node
-requeue_if_warned 0 # during the set-up
+requeue_if_due 0 # during the set-up
 """
 _END = """\
 while [[ ! -s $nl_results/ended ]] && running; do wait -n; done
@@ -87,7 +95,8 @@ nl_verdicts=("$nl_results"/result-*.json)
 [[ $nl_status == 0 || ! -e ${nl_verdicts[0]} ]] ||
     IFS=- read -r _ _ _ nl_status _ <<<"${nl_verdicts[0]##*/}"
 rm -rf "$nl_results/rendezvous"
-requeue_if_warned "$nl_status"
+requeue_if_due "$nl_status"
+exclude_bad_nodes # if Slurm is requeueing the job
 """
 _AFTER_ROLES = """\
 echo "nodelaunch: role $nl_role has ended with status $nl_status, and the job with it" >&2

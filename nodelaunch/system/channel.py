@@ -98,3 +98,11 @@ def listen(folder: str, name: str, loop: Loop, on_line: Callable[[socket.socket]
         listener.bind(f"/proc/self/fd/{handle}/{name}")
         listener.listen(4096)
         loop.watch(listener.fileno(), accept)
+
+
+def on_knock(path: str, loop: Loop, action: Callable[[], object]) -> None:
+    """Make a FIFO, and call `action` when anything is written to it."""
+    with contextlib.suppress(OSError):
+        os.mkfifo(path, 0o600)
+        fifo = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        loop.watch(fifo, lambda: os.read(fifo, 4096) and action())

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Sequence
 
 from nodelaunch.protocol.codec import Decoder, encode
-from nodelaunch.protocol.commands import Heartbeat, Order
+from nodelaunch.protocol.commands import Alert, Heartbeat, Order
 from nodelaunch.protocol.events import Beat, Report, State
 from nodelaunch.transport import messages
 from nodelaunch.transport.messages import Bulletin
@@ -82,7 +82,7 @@ class CoordinatorMailbox:
             if kind is Heartbeat:  # what still holds has been repeated since the last one
                 since = next((old.serial for old in kept if type(old.command) is kind), 0)
                 kept = [old for old in kept if old.serial > since]
-            kept = [*(old for old in kept if type(old.command) is not kind), order]
+            kept = [*(old for old in kept if type(old.command) is not kind or kind is Alert), order]
         bulletin = Bulletin(version + 1, serial, personal, kept, end)
         store.set(f"{self._term}/bulletin", encode(bulletin))
         store.ring(f"{self._term}/bell", bulletin.version)

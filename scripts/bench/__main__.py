@@ -24,6 +24,8 @@ SUITES = (
     "planning",
     "relay",
     "blame",
+    "diagnosis",
+    "watching",
     "recovery",
     "restart",
     "preload",

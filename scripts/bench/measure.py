@@ -74,11 +74,11 @@ def started(command: list[str], **options: Any) -> Iterator[subprocess.Popen[byt
 
 
 @contextlib.contextmanager
-def testbed(nodes: int) -> Iterator[str]:
+def testbed(nodes: int, *flags: str) -> Iterator[str]:
     """The testbed's command, with that many nodes up. Needs root."""
     command = str(ROOT / "scripts/testbed")
     ENVIRONMENT["TESTBED_DIR"] = f"/tmp/nodelaunch-bench-testbed-{os.getpid()}"
-    wall_time([command, "up", str(nodes)])
+    wall_time([command, "up", str(nodes), *flags])
     try:
         yield command
     finally:

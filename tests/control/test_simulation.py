@@ -14,6 +14,7 @@ from nodelaunch.control.agentstate import AgentState
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.coordinator import Coordinator
 from nodelaunch.control.restarts import Budget
+from nodelaunch.control.watch import Watch
 
 
 @settings(max_examples=600)
@@ -34,7 +35,7 @@ GUARDS = {
     "saved restart": (Coordinator._restart, "self._save()", "pass"),
     "all stop first": (Coordinator._advance, "t.running:", "t.running and not attempt.cause:"),
     "silence": (Coordinator._count_silence, "silence > limit and", "False and"),
-    "stale progress": (Coordinator._note_progress, " and progress.attempt == self._number", ""),
+    "stale progress": (Watch._note_progress, " and progress.attempt == self._number", ""),
 }
 
 

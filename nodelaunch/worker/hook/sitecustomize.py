@@ -4,12 +4,12 @@ The launcher puts this folder first on PYTHONPATH. This file undoes that and han
 sitecustomize, if there is one. It may run in any interpreter, so it imports nothing of nodelaunch.
 """
 
-import faulthandler
 import os
 import sys
 
-_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
-STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def _leave_no_trace() -> None:
@@ -22,36 +22,25 @@ def _leave_no_trace() -> None:
     del sys.modules[__name__]
 
 
-def _offer_stack() -> None:
+def _import(name: str) -> "Any":
+    """The package gets a private name, as the script may import another version of nodelaunch."""
+    package = sys.modules.setdefault("_nodelaunch", type(sys)("_nodelaunch"))
+    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    return __import__(f"_nodelaunch.{name}", fromlist=[name])
+
+
+def _open_to_inspection() -> None:
     try:
-        path = os.environ["NODELAUNCH_RANK_STATE"] + ".stack"
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o600)
-        faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
-        os.write(fd, f"{os.getpid()} {fd} {STACK_SIGNAL}\n".encode())
-    except (KeyError, OSError):
+        identity = [os.environ[name] for name in ("NODELAUNCH_RANK_STATE", "RANK", "WORLD_SIZE")]
+        _import("inspection").Inspection(*identity).open_in_rank()
+    except Exception:
         pass  # the rank matters more than its stack
 
 
-def _shield_loader_workers() -> None:
-    """Slurm sends a job's warning to every process. A DataLoader worker would die of it, or run the
-    handler that it has inherited and write a checkpoint of its own.
-    """
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") not in _LOADERS:
-        frame = frame.f_back
-    if frame.f_back and (signal := sys.modules.get("signal")):
-        for signum in (signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(signum, signal.SIG_IGN)
-
-
 def _start(settings: dict[str, str]) -> None:
-    """Returns only in a rank. The package gets a private name, as the script may import another
-    version of nodelaunch.
-    """
+    """Returns only in a rank."""
     try:
-        package = sys.modules["_nodelaunch"] = type(sys)("_nodelaunch")
-        package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
-        __import__("_nodelaunch.start", fromlist=["start"]).start(settings)
+        _import("start").start(settings)
     except BaseException as error:
         os.write(2, f"nodelaunch: {error!r}\n".encode())
         if "line" in settings:  # whatever happens, a standby or a server must not run the script
@@ -67,5 +56,4 @@ finally:
     if _settings:
         _start(_settings)
     if "no_stack" not in _settings:
-        _offer_stack()
-        os.register_at_fork(after_in_child=_shield_loader_workers)
+        _open_to_inspection()

@@ -1,4 +1,4 @@
-"""Both ends of how `nodelaunch stacks` asks a driver: a FIFO in, and a file back."""
+"""How `nodelaunch stacks` reaches the coordinator: a FIFO to the launcher, and a file back."""
 
 from __future__ import annotations
 
@@ -10,15 +10,13 @@ from collections.abc import Callable
 
 from nodelaunch.host.sysfs import read_text
 from nodelaunch.monitors.live import LiveJob
+from nodelaunch.system.channel import on_knock
 from nodelaunch.system.files import write_json
 from nodelaunch.system.loop import Loop
 
 
 def take_requests(folder: str, loop: Loop, on_request: Callable[[], object]) -> None:
-    with contextlib.suppress(OSError):
-        os.mkfifo(f"{folder}/ask", 0o600)
-        fifo = os.open(f"{folder}/ask", os.O_RDWR | os.O_NONBLOCK)
-        loop.watch(fifo, lambda: os.read(fifo, 4096) and on_request())
+    on_knock(f"{folder}/ask", loop, on_request)
 
 
 def answer_request(folder: str, text: str) -> None:
@@ -26,11 +24,11 @@ def answer_request(folder: str, text: str) -> None:
         write_json(f"{folder}/stacks.json", text)
 
 
-def has_driver(job: LiveJob) -> bool:
+def takes_requests(job: LiveJob) -> bool:
     return os.path.exists(f"{job.folder}/ask")
 
 
-def ask_driver(job: LiveJob) -> str:
+def ask_launcher(job: LiveJob) -> str:
     answer, deadline = f"{job.folder}/stacks.json", time.monotonic() + 30
     with contextlib.suppress(OSError):
         os.unlink(answer)
@@ -38,4 +36,4 @@ def ask_driver(job: LiveJob) -> str:
         fifo.write(b"?")
     while not (text := read_text(answer)) and job.is_running and time.monotonic() < deadline:
         time.sleep(0.02)
-    return str(json.loads(text)) if text else "its driver did not answer"
+    return str(json.loads(text)) if text else "its launcher did not answer"

@@ -1,0 +1,120 @@
+"""Opens a rank, and the processes that it starts with multiprocessing, to monitors/stacks.py."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import sys
+
+from .watching import as_machinery, watch_loads
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+    from .watching import Load
+
+STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
+_LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_IN_SPAWNED = """
+try:
+    import sys
+    sys.modules["_nodelaunch"] = package = type(sys)("_nodelaunch")
+    package.__path__ = [folder]
+    from _nodelaunch.inspection import Inspection
+    Inspection(*identity).open_in_spawned(is_loader)
+except Exception:
+    pass
+"""
+
+
+class Inspection:
+    def __init__(self, state_file: str, rank: str, world_size: str) -> None:
+        self._state_file = state_file
+        self._identity = state_file, rank, world_size
+        self._patches = {
+            "multiprocessing.spawn": self._follow_spawns,
+            "torch.distributed.distributed_c10d": self._await_process_group,
+        }
+
+    def open_in_rank(self) -> None:
+        self._open(is_rank=True)
+
+    def open_in_spawned(self, is_loader_worker: bool) -> None:
+        self._open(is_rank=False)
+        _shield(is_loader_worker)
+
+    def _open(self, is_rank: bool) -> None:
+        os.register_at_fork(after_in_child=lambda: _shield(_is_in_loader()))
+        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_TRUNC) * is_rank
+        fd = os.open(f"{self._state_file}.stack", flags, 0o600)
+        faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
+        if is_rank:
+            os.write(fd, f"{os.getpid()} {fd} {STACK_SIGNAL}\n".encode())
+        for name in self._patches.keys() & sys.modules.keys():
+            self._patches[name](sys.modules[name])
+        watch_loads(self._around_load)
+
+    @as_machinery
+    def _around_load(self, spec: ModuleSpec, load: Load) -> object:
+        module = load(spec)
+        if spec.name in self._patches:
+            self._patches[spec.name](module)
+        return module
+
+    def _follow_spawns(self, spawn: Any) -> None:
+        """A spawned child has no hook. It unpickles this data first, and ignores unknown keys."""
+        prepare, folder = spawn.get_preparation_data, os.path.dirname(__file__)
+
+        def get_preparation_data(name: str) -> object:
+            names = {"folder": folder, "identity": self._identity, "is_loader": _is_in_loader()}
+            return {**prepare(name), "nodelaunch": _Call(exec, (_IN_SPAWNED, names))}
+
+        spawn.get_preparation_data = get_preparation_data
+
+    def _await_process_group(self, c10d: Any) -> None:
+        state_file, rank, size = self._identity
+        if not (update := getattr(c10d, "_update_default_pg", None)):
+            return
+
+        def _update_default_pg(group: Any) -> None:
+            update(group)
+            try:
+                # Under other numbers, as in the children of mp.spawn, it is another job.
+                if group is not None and (group.rank(), group.size()) == (int(rank), int(size)):
+                    from .collectives import watch
+
+                    watch(c10d, state_file)
+            except Exception:  # all of this is private to torch, and must never fail the script
+                pass
+
+        c10d._update_default_pg = _update_default_pg
+
+
+class _Call:
+    """Made when it is unpickled."""
+
+    def __init__(self, function: object, arguments: tuple[object, ...]) -> None:
+        self._reduced = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._reduced
+
+
+def _is_in_loader() -> bool:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") not in _LOADERS:
+        frame = frame.f_back
+    return bool(frame.f_back)
+
+
+def _shield(is_loader_worker: bool) -> None:
+    """Slurm sends a job's warning to every process. A DataLoader worker would die of it, or run the
+    handler that it has inherited and write a checkpoint of its own.
+    """
+    if is_loader_worker:
+        import signal
+
+        for signum in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(signum, signal.SIG_IGN)

@@ -1,0 +1,50 @@
+"""--hang_timeout auto learns the job's rhythm, warns first, and acts later."""
+
+import pytest
+
+from nodelaunch.config.spec import Spec
+from nodelaunch.control.hangs import HangPolicy
+from nodelaunch.protocol.evidence import Progress
+
+from harness import assert_refused
+from warm import events
+
+STEPS = "for _ in range(20): print('step'); time.sleep(0.1)\n"
+
+
+def test_it_warns_with_the_report_and_then_stops(box):
+    job = box.launch(1, STEPS + "idle()", "--hang_timeout=auto:6", "--log_dir=logs")
+    assert job.wait() == 124 and events(box, "hang_warning")
+    warning, _, end = job.err.rpartition("nodelaunch: hang, seen")
+    assert "this may be a hang" in warning and "in idle" in warning and "in idle" in end
+
+
+def test_silent_work_and_start_up_get_more_room(box):
+    busy = "began = time.time()\nwhile time.time() < began + 5: pass"
+    assert box.launch(1, "time.sleep(4)\n" + STEPS + busy, "--hang_timeout=auto:2").wait() == 0
+
+
+def first_verdicts(pauses, is_busy=False):
+    """How long a last pause lasts before the warning and the stop, after those others."""
+    policy, warned = HangPolicy(Spec().replace(hang_timeout="auto"), 0), None
+    for length in [1] * 5 + pauses + [10**5]:
+        for quiet in range(length):
+            reports = [Progress(0, quiet, 10**6, True, idle_for=0 if is_busy else quiet)]
+            policy.learn(reports)
+            if (overdue := policy.overdue(reports)) and length == 10**5:
+                warned = warned or quiet
+                if overdue.left <= 0:
+                    return warned, quiet
+            assert not overdue or overdue.left > 0
+    return None
+
+
+def test_limits_follow_the_longest_pause():
+    assert first_verdicts([]) == (30, 120)
+    assert first_verdicts([], is_busy=True) == (450, 1800)
+    assert first_verdicts([101, 1, 301]) == (600, 1200)
+
+
+@pytest.mark.parametrize("value", ["automatic", "auto:", "auto:0", "-1"])
+def test_bad_value_is_refused(box, value):
+    assert_refused(box, box.launch(1, "ready()", f"--hang_timeout={value}"), "or auto")

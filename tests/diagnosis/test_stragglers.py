@@ -1,0 +1,75 @@
+"""The rank that the others keep waiting for is named once, and its node may be dropped."""
+
+import os
+import re
+import subprocess
+import sys
+
+from nodelaunch.control.stragglers import StragglerPolicy
+from nodelaunch.monitors.slowness import find_clues
+from nodelaunch.protocol.evidence import Progress
+from nodelaunch.worker.collectives import WorkShare
+
+from harness import need_torch
+from warm import events
+
+SLOW_HOST = """
+    import socket, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    is_slow = RANK == 1 and socket.gethostname() != "node3"
+    done = torch.zeros(1)
+    while not done:
+        time.sleep(0.6 if is_slow else 0.1)
+        done += socket.gethostname() == "node3" or os.path.exists(MARKS + "/done")
+        dist.all_reduce(done)
+"""
+
+
+def test_slow_rank_is_named_and_recorded_with_no_flag(box):
+    need_torch((2, 10))
+    job = box.launch(2, SLOW_HOST, "--log_dir=logs")
+    job.await_text("straggler")
+    box.mark("done")
+    assert job.wait() == 0 and [event["rank"] for event in events(box, "straggler")] == [1]
+    assert re.search(r"rank 1 on \S+ is a straggler: since about \S+ it takes .* times as", job.err)
+
+
+def test_its_node_is_swapped_for_a_spare(box, run):
+    need_torch((2, 10))
+    flags = ["--host=node[1-3]", "--nnodes=2", "--nproc_per_node=1", "--max_restarts=1"]
+    job = run(*flags, "--on_straggler=drop", box.script(SLOW_HOST))
+    assert job.wait() == 0 and "restart 1" not in job.err
+    assert "node2 (dropped): rank 1 on node2 is a straggler" in job.err
+
+
+def named(shares_by_second):
+    policy, found = StragglerPolicy(), []
+    for now, shares in enumerate(shares_by_second):
+        policy.observe([Progress(0, 0, 0, True, work=tuple(enumerate(shares)))], now)
+        found += [(now, policy.found.ranks)] if policy.found else []
+        policy.found = None
+    return found
+
+
+def test_only_a_lasting_lead_counts_and_only_once():
+    assert named([(0.5, 0.5, 0.95)] * 100) == [(10, (2,))]
+    assert named([(0.5, 0.5, 0.9, 0.95)] * 20) == [(10, (3, 2))]
+    assert not named(([(0.5, 0.5, 0.95)] * 9 + [(0.5, 0.95, 0.5)] * 9) * 9)
+    assert not named([(0.8, 0.8, 0.99)] * 100) and not named([(0.02, 0.02, 0.1)] * 100)
+
+
+def test_long_checkpoint_does_not_move_the_share():
+    share = WorkShare()
+    for sample in range(1, 4000):
+        is_paused = 1000 < sample < 3000
+        found = share.add(sample / 20, is_paused or sample % 10 == 0, not is_paused)
+        assert found < 0 if sample < 200 else found > 0.85 or sample < 210
+
+
+def test_contention_for_a_cpu_and_throttling_are_seen(box):
+    box.write("bin/nvidia-smi", "#!/bin/sh\necho '3, 0x0000000000000044, 810, 1980'", 0o755)
+    spin = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", "while 1: 0"]
+    spinners = [box.spawn(spin, stderr=subprocess.DEVNULL) for _ in range(2)]
+    gpu, cpu, *_ = find_clues(spinners[0].pid, ["3"], {"PATH": f"{box.path}/bin"})
+    assert gpu == "GPU 3 is throttled to 810 of 1980 MHz by its power cap and heat"
+    assert re.fullmatch(r"it waits for a CPU \d+% of the time", cpu)
