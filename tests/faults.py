@@ -49,7 +49,9 @@ def strike():
 
 def train():
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        # As hosts of their own, ranks can share a GPU.
+        os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(RANK % torch.cuda.device_count())
         torch.set_default_device("cuda")
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     group = None

@@ -34,14 +34,12 @@ def test_training_runs_on_nccl_with_a_rank_for_each_gpu(box, gpus):
 
 @pytest.mark.parametrize("fault", ["skip", "swap", "larger", "loader", "deadlock", "stop", "gil"])
 def test_culprit_of_a_hang_is_named_on_nccl(box, gpus, fault):
-    need(len(gpus) >= 2, "two GPUs")
     flags = ["--nproc=2", "--hang_timeout=5", "--first_progress_timeout=100", "--grace=1"]
     job = box.run(*flags, FAULTS, fault, 1, 9, "one", env={"CUDA_VISIBLE_DEVICES": None})
     assert job.status == 124 and " s: rank 1 on " in job.err
 
 
 def test_straggler_is_named_on_nccl(box, gpus):
-    need(len(gpus) >= 2, "two GPUs")
     words = ["--nproc=2", "--on_straggler=drop", FAULTS, "slow", 1, 9, "one"]
     job = box.run(*words, env={"CUDA_VISIBLE_DEVICES": None})
     assert job.status == 124 and "rank 1 on " in job.err

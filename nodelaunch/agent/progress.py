@@ -74,9 +74,9 @@ class ProgressMeter:
             # Over a second or more: the kernel counts in ticks of 10 ms.
             is_due = now - then >= 1
             self._cpu[rank.plan.rank] = (now, total) if is_due else (then, earlier)
-            if abs(total - earlier) > _BUSY * max(now - then, 1) or any(
-                process.state == "D" for process in family
-            ):
+            # One that is starved of a CPU uses little, and is no more stuck for that.
+            is_active = any(process.state in "RD" for process in family)
+            if is_active or abs(total - earlier) > _BUSY * max(now - then, 1):
                 self._busy_at = now
 
     def take_stacks(

@@ -1,7 +1,7 @@
 """Injected faults, and healthy but uneven jobs: 40 of each for each of --runs, with fixed seeds.
 
-Each job is 4 gloo ranks on two testbed hosts, under `run` or, one time in five, `submit`. Several
-run at once, so they also compete for the cores.
+Each job is 4 gloo ranks on two testbed hosts, under `run` or, one time in five, `submit`. To save
+imports, most healthy ones run on one host. Several run at once, and so compete for the cores.
 """
 
 from __future__ import annotations
@@ -37,24 +37,23 @@ KINDS = {
 }
 UNEVEN = """
     import random, sys, time, torch, torch.distributed as dist
-    from torch.nn.parallel import DistributedDataParallel
     job = random.Random(int(sys.argv[1]))
     def work(seconds):
         began = time.monotonic()
         while time.monotonic() < began + seconds:
-            torch.ones(99, 99) @ torch.ones(99, 99); time.sleep(0.001)
+            sum(range(100_000)); time.sleep(0.01)
     dist.init_process_group("gloo")
     rank = dist.get_rank()
-    own, step_time, is_silent = random.Random(rank), job.uniform(0.02, 0.2), job.random() < 0.5
+    own, step_time, is_silent = random.Random(rank), job.uniform(0.05, 0.3), job.random() < 0.5
     time.sleep(job.uniform(0, 4) * own.random())  # start-up
-    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
-    model = DistributedDataParallel(layers, bucket_cap_mb=0.02)
+    buckets = [torch.ones(size) for size in (20_000, 20_000, 100)]
+    dist.broadcast(buckets[0], 0)
     work(job.uniform(0, 4) * own.random())  # compilation
-    steps = int(job.choice([2, 2, 2, 2, 16]) / step_time)
+    steps = int(job.choice([2, 2, 2, 2, 2, 20]) / step_time)
     pauses = {job.randrange(steps): job.choice(["evaluate", "save"]) for _ in range(2)}
     for step in range(steps):
         time.sleep(step_time * own.uniform(0.3, 1.7))
-        model(torch.ones(8, 64)).sum().backward()
+        [each.wait() for each in [dist.all_reduce(bucket, async_op=True) for bucket in buckets]]
         if rank == 0 and not is_silent:
             print("step", step)
         if rank == 0 and step in pauses:
@@ -72,7 +71,14 @@ def launch(bed: str, seed: int, name: str, *words: str) -> tuple[int, list[dict[
     how = ["run", f"--host={hosts}"]
     if seed % 5 == 0:
         how = ["submit", "--wait", "--nodes=2", "--mem=100M", "--cpus_per_task=1"]
-    flags = ["--nproc_per_node=2", "--preload=torch", "--grace=1", f"--log_dir={name}{seed}"]
+    if name == "healthy" and seed % 5 > 1:
+        how = []
+    flags = [
+        f"--nproc_per_node={2 if how else 4}",
+        "--preload=torch",
+        "--grace=1",
+        f"--log_dir={name}{seed}",
+    ]
     command = [bed, "on", "login", PYTHON, "-m", "nodelaunch", *how, *flags, *words]
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
         said = job.communicate(timeout=400)[0].decode()
@@ -108,7 +114,7 @@ def healthy(bed: str, seed: int) -> tuple[str, Row]:
     flags = ["--hang_timeout=auto:4", "--on_straggler=drop", os.path.abspath("uneven.py")]
     status, events, said = launch(bed, seed, "healthy", *flags, str(seed))
     if status:
-        print(f"seed {seed}, healthy: {said[-3000:]}", file=sys.stderr)
+        print(f"seed {seed}, healthy: {said[-600:]}", file=sys.stderr)
     has_warned = any(event["event"] == "hang_warning" for event in events)
     return "healthy", {"jobs": 1, "right": not status, "warned of a hang": has_warned}
 
@@ -119,7 +125,7 @@ def run(runs: int) -> Rows:
     rows: Rows = {}
     trial: Callable[[str, int], tuple[str, Row]]
     with testbed(4, "--slurm") as bed:
-        for trial, at_once in ((faulty, AT_ONCE), (healthy, 2 * AT_ONCE)):
+        for trial, at_once in ((faulty, AT_ONCE), (healthy, AT_ONCE + 2)):
             began, seeds = time.monotonic(), range(40 * runs)
             with ThreadPoolExecutor(at_once) as pool:
                 for kind, row in pool.map(trial, [bed] * len(seeds), seeds):
