@@ -30,7 +30,7 @@ from nodelaunch.protocol.snapshots import SOCKET, Commit, Resume, Saved
 from nodelaunch.report import text
 from nodelaunch.report.hang import needs_records
 from nodelaunch.report.hosts import describe_fault
-from nodelaunch.report.lastwords import digest_of_last_line
+from nodelaunch.report.lastwords import digest_of_progress
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.report.secrets import redact_fields
@@ -200,10 +200,15 @@ class Agent:
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
         symptoms = self._checkups.symptoms(self._is_over, _CHECKUP_WAIT) if is_failure else ()
         fates, age = text.fates(outcome.ranks, outcome.cause), time.monotonic() - began
+        stdout = next((rank.stdout for rank in outcome.ranks if rank.stdout), b"")
+        last_line, is_counting = digest_of_progress(
+            [stdout, *(rank.stderr for rank in outcome.ranks[:1])] if is_failure else []
+        )
         stopped = on.Stopped(number, not outcome.cause, own, age, fates, outcome.timing)._replace(
             stacks=stacks,
             symptoms=tuple(symptoms),
-            last_line=digest_of_last_line(next((r.stdout for r in outcome.ranks if r.stdout), b"")),
+            last_line=last_line,
+            is_counting=is_counting,
             collectives=meter.collectives(),
         )
         self._narrator.stopped(job.world.host, stopped, time.time())
@@ -342,7 +347,7 @@ class Agent:
             case do.Examine(rank) if self._meter and self._examined != (order.attempt, rank):
                 self._examined = order.attempt, rank
                 if self._meter.attempt == order.attempt:
-                    self._meter.examine(rank, lambda clues: self._send(on.Examined(rank, clues)))
+                    self._meter.examine(rank, self._send)
             case do.Stacks(report):
                 answer_request(self._job.state_folder, report)
             case do.Alert():

@@ -10,11 +10,14 @@ from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.rank import Rank
 from nodelaunch.host.processes import cpu_seconds, descendants, read_process
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.events import Examined
 from nodelaunch.protocol.evidence import Progress, Stack
 from nodelaunch.report.blame import lost_peer
 from nodelaunch.runtime.runtime import Runtime
 
 _BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
+_STALE = 3.0  # a rank that waits lets go of the GIL, so its sample is renewed
+_LATELY = 20.0
 
 
 class ProgressMeter:
@@ -38,10 +41,11 @@ class ProgressMeter:
         self._progress_at = max([self._progress_at, *(rank.progress_at() for rank in ranks)])
         beats = {rank: rank.last_beat() for rank in ranks}
         moves = (max(beats[rank], rank.saved_at, samples[rank].finished_at) for rank in ranks)
-        waits = {rank: at for rank in live if (at := samples[rank].waiting_since)}
         now = time.monotonic()
-        if spec.learns_timeout:
-            self._note_load([rank for rank in live if rank not in waits], now)
+        fresh = [rank for rank in live if now - samples[rank].taken_at < _STALE]
+        waits = {rank: at for rank in fresh if (at := samples[rank].waiting_since)}
+        if spec.learns_timeout:  # NCCL spins while it waits
+            self._note_load([r for r in live if not (r in waits and self._job.machine.gpus)], now)
         silences = {r.plan.rank: now - max(beats[r], since) for r in live if beats[r]}
         late = {r: s for r, s in silences.items() if s >= (spec.hang_timeout or math.inf)}
         return Progress(
@@ -62,9 +66,7 @@ class ProgressMeter:
         return int(max((rank.sample().finished for rank in self._ranks), default=0))
 
     def _note_load(self, ranks: Sequence[Rank], now: float) -> None:
-        """Compiling, evaluating and saving use a CPU or a disk, and a deadlock does not. A rank
-        that waits in a collective is left out, as NCCL spins.
-        """
+        """Compiling, evaluating and saving use a CPU or a disk, and a deadlock does not."""
         before, self._cpu = self._cpu, {}
         for rank in ranks:
             pid = rank.process.pid
@@ -104,14 +106,20 @@ class ProgressMeter:
 
         in_background(self._runtime.tree, take, on_taken)
 
-    def examine(self, number: int, then: Callable[[tuple[str, ...]], object]) -> None:
-        """Look for why that rank is slow, if it runs here."""
+    def examine(self, number: int, then: Callable[[Examined], object]) -> None:
+        """Look for why that rank is slow, and for who could be waiting for it, if it runs here."""
         from nodelaunch.system.background import in_background
 
-        def find(rank: Rank) -> Sequence[str]:
+        def find(rank: Rank) -> Examined:
+            from nodelaunch.monitors.collectives import read_groups
             from nodelaunch.monitors.slowness import find_clues
 
-            return find_clues(rank.process.pid, rank.plan.devices, self._job.machine.environ)
+            clues = find_clues(rank.process.pid, rank.plan.devices, self._job.machine.environ)
+            groups = read_groups(rank.plan.state_file, can_answer=True, has_failed=False)
+            busy = (g for g in groups or () if g.idle_for is not None and g.idle_for < _LATELY)
+            return Examined(number, tuple(clues), tuple(busy) or None)
 
         if rank := next((rank for rank in self._ranks if rank.plan.rank == number), None):
-            in_background(self._runtime.tree, lambda: find(rank), lambda c: then(tuple(c or ())))
+            in_background(
+                self._runtime.tree, lambda: find(rank), lambda e: then(e or Examined(number))
+            )

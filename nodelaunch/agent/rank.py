@@ -75,7 +75,7 @@ class Rank:
     def sample(self) -> Sample:
         try:
             with open(f"{self.plan.state_file}.sample", "rb") as file:
-                return Sample(*memoryview(file.read(32)).cast("d"))
+                return Sample(*memoryview(file.read(40)).cast("d"))
         except (OSError, TypeError):
             return Sample()
 

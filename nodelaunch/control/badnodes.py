@@ -15,6 +15,7 @@ from nodelaunch.protocol.commands import Alert, Blame, Dropped
 from nodelaunch.report.hosts import describe_fault, name_hosts
 
 _STRIKES_TO_SWAP, _STRIKES_TO_SHRINK = 2, 3
+_STRIKES_LAST = 24 * 3600.0
 _MOST_EXCUSES = 32
 
 
@@ -36,8 +37,9 @@ class BadNodes:
         elif known and known.is_sick and not fault:
             self._reinstate(known, "its fault has cleared")
 
-    def acquit(self, agent: str | None, rank: int | None, likeness: str) -> bool:
+    def acquit(self, agent: str | None, cause: Cause) -> bool:
         """Call it for each failure. Whether this one has followed its rank to another node."""
+        rank, likeness = cause.rank, _likeness(cause)
         for node in list(self.dropped.values()):
             if node.likeness == likeness and node.agent != agent:
                 self._excuses = (*self._excuses[-_MOST_EXCUSES:], (rank, likeness))
@@ -46,9 +48,10 @@ class BadNodes:
                 self.dropped[node.agent] = node._replace(likeness="")
         return (rank, likeness) in self._excuses
 
-    def strike(self, agent: str | None, has_spare: bool) -> int:
+    def strike(self, agent: str | None, has_spare: bool, lasted: float) -> int:
         """The failures in a row for which it is to blame, if they are enough to drop it."""
-        self._strikes = self._strikes + 1 if agent and agent == self._agent else int(bool(agent))
+        is_again = agent == self._agent and lasted < _STRIKES_LAST
+        self._strikes = self._strikes + 1 if is_again else int(bool(agent))
         self._agent = agent or ""
         needed = _STRIKES_TO_SWAP if has_spare else _STRIKES_TO_SHRINK
         return self._strikes if self._strikes >= needed else 0
@@ -93,9 +96,9 @@ def judge_nodes(attempt: Attempt, cause: Cause, roster: Roster, bad: BadNodes) -
         unusable += [host] if "fatal" in levels else []
     culprit = _culprit(attempt, cause, roster)
     if not damaged:
-        bad.acquit(culprit, cause.rank, likeness(cause))
+        bad.acquit(culprit, cause)
     if culprit and cause.kind == "straggler":
-        bad.suspect(culprit, roster.agents[culprit].host, cause.summary, likeness(cause))
+        bad.suspect(culprit, roster.agents[culprit].host, cause.summary, _likeness(cause))
         damaged.add(culprit)
     if roster.size_without():
         return Verdict(is_replaced=bool(damaged - before))
@@ -103,15 +106,24 @@ def judge_nodes(attempt: Attempt, cause: Cause, roster: Roster, bad: BadNodes) -
     return Verdict(hopeless=why * bool(unusable))
 
 
-def count_against_node(attempt: Attempt, cause: Cause, roster: Roster, bad: BadNodes) -> None:
+def count_against_node(
+    attempt: Attempt, cause: Cause, roster: Roster, bad: BadNodes, now: float
+) -> None:
     """For a failure that no hardware explains, and that leads to a restart."""
     agent = _culprit(attempt, cause, roster) if attempt.has_failed_in_one_place() else None
-    if bad.acquit(agent, cause.rank, likeness(cause)):
+    if bad.acquit(agent, cause):
         agent = None
     size = roster.size_without(agent or "")
-    if (strikes := bad.strike(agent, has_spare=size >= len(attempt.members))) and agent and size:
+    strikes = bad.strike(agent, size >= len(attempt.members), lasted=now - attempt.began)
+    if strikes and agent and size:
         why = f"{strikes} failures in a row began there, the last: {cause.summary}"
-        bad.suspect(agent, roster.agents[agent].host, why, likeness(cause))
+        bad.suspect(agent, roster.agents[agent].host, why, _likeness(cause))
+
+
+def _likeness(cause: Cause) -> str:
+    """All hangs, stragglers and deaths by a signal look alike, so there the rank must match too."""
+    has_own_words = cause.kind == "rank" and cause.error and cause.status < 128
+    return likeness(cause) if has_own_words else f"{cause.kind} {cause.status} of rank {cause.rank}"
 
 
 def _culprit(attempt: Attempt, cause: Cause, roster: Roster) -> str | None:

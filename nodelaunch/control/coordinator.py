@@ -379,7 +379,7 @@ class Coordinator:
         is_counted = cause.is_failure and not attempt.lost_a_node
         if is_counted:
             self._budget = self._budget.after(cause, self._now, self._now - attempt.began, mark)
-            count_against_node(attempt, cause, self._roster, self._bad_nodes)
+            count_against_node(attempt, cause, self._roster, self._bad_nodes, self._now)
         self._history = self._ledger.close(has_failed=is_counted)
         pause = self._budget.delay() if is_counted else 0
         self._roster.note_drops(attempt.to_blame(), self._now)

@@ -30,7 +30,7 @@ class HangPolicy:
         self._spec = spec
         self.longest_pause = longest_pause  # that has ended well, in any attempt
         self.has_warned = False  # of this pause
-        self.doubts_waits = False  # in this pause, as the records have shown none
+        self._discounted = 0.0  # of this pause, in which the records have shown no wait
         self._pause, self._fresh_beats = 0.0, 0
 
     def learn(self, reports: Collection[Progress]) -> None:
@@ -41,8 +41,11 @@ class HangPolicy:
                 self.longest_pause = max(self.longest_pause, self._pause)
             self._fresh_beats += any(report.has_shown_any for report in reports)
         if pause < self._pause:
-            self.has_warned = self.doubts_waits = False
+            self.has_warned, self._discounted = False, 0.0
         self._pause = pause
+
+    def discount_wait(self, reports: Collection[Progress]) -> None:
+        self._discounted = _waited(reports)
 
     def overdue(self, reports: Collection[Progress]) -> Overdue | None:
         return min(self._find_overdue(reports), key=lambda found: max(found.left, 0), default=None)
@@ -68,14 +71,15 @@ class HangPolicy:
             if (silence := min(max(report.late_for for report in reports), unexcused)) >= warning:
                 why = f"no heartbeat from {name_ranks(late)} for {_shown(silence, limit)}"
                 yield Overdue(why, limit - silence)
-        waited, quiet = _waited(reports), min(report.quiet_for for report in reports)
+        waited = _waited(reports) - self._discounted
+        quiet = min(report.quiet_for for report in reports)
         has_shown_any = any(report.has_shown_any for report in reports)
         if not has_shown_any and self._spec.first_progress_timeout:
             warning = limit = self._spec.first_progress_timeout
         if quiet >= warning:
             progress = "progress" if has_shown_any else "any progress"
             yield Overdue(f"no rank has shown {progress} for {_shown(quiet, limit)}", limit - quiet)
-        if waited >= warning and not self.doubts_waits:
+        if waited >= warning:
             limit *= _CHATTER_FACTOR
             why = f"no collective has finished for {_shown(waited, limit)}, while ranks wait in one"
             yield Overdue(why, limit - waited, is_wait=True)

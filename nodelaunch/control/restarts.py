@@ -27,11 +27,11 @@ def likeness(cause: Cause) -> str:
 
 def fingerprint(cause: Cause, first: Stopped | None, lasted: float, step: int) -> str:
     """`first` is node 0's report, and `step` the newest snapshot's. A script may be getting on by
-    checkpoints of its own, so it must have printed the same last, or hardly have begun.
+    checkpoints of its own, so it must have printed the same step last, or hardly have begun.
     """
     if not first or not cause.error or cause.error.startswith("on stdout:"):
         return ""  # as after SIGKILL, which need not be the program's doing
-    if not first.last_line and (first.collectives >= _FEW_COLLECTIVES or lasted >= _SHORT):
+    if not first.is_counting and (first.collectives >= _FEW_COLLECTIVES or lasted >= _SHORT):
         return ""
     error = re.sub(r"0x\w+|\d+:\d\d:\d\d\S*", "", cause.error.rpartition("\n")[2])[:200]
     return f"{cause.status} {step} {first.last_line} {error}"

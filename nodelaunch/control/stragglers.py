@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from nodelaunch.protocol.events import Examined
 from nodelaunch.protocol.evidence import Progress
 
 _RATIO = 1.5
@@ -49,3 +50,13 @@ class StragglerPolicy:
             since = self._slow_since[ranks[0]] - _LAG
             self.found = Straggler(ranks, work[ranks[0]], usual, since, now)
             self._told.update(ranks)
+
+    def note_examined(self, event: Examined) -> None:
+        """A rank that shares no group with a faster one holds up nobody."""
+        if not (found := self.found) or found.ranks[0] != event.rank:
+            return
+        partners = {rank for group in event.groups or () for rank in group.ranks}
+        ranks = tuple(rank for rank in found.ranks if rank in partners or not partners)
+        self._told -= set(found.ranks) - set(ranks)  # each is examined in its turn
+        is_awaited = len(partners) != len(ranks)
+        self.found = found._replace(ranks=ranks, clues=event.clues) if is_awaited else None

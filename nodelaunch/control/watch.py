@@ -8,7 +8,6 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes
 from nodelaunch.control.hangs import HangPolicy, Inquiry
-from nodelaunch.control.restarts import likeness
 from nodelaunch.control.roster import Roster
 from nodelaunch.control.stragglers import Straggler, StragglerPolicy
 from nodelaunch.errors import HANG
@@ -51,9 +50,8 @@ class Watch:
                 self._note_progress(agent, progress)
                 if self._inquiry and self._inquiry.number == request:
                     self._inquiry.answer(agent, stacks)
-            case on.Examined(rank, clues):
-                if (found := self._stragglers.found) and found.ranks[0] == rank:
-                    self._stragglers.found = found._replace(clues=clues)
+            case on.Examined():
+                self._stragglers.note_examined(event)
             case on.StacksAsked():
                 self.inquire(now).askers.add(agent)
 
@@ -107,7 +105,9 @@ class Watch:
         if not (overdue := reports and self.hangs.overdue(reports)):
             return
         if overdue.is_wait and not has_long_wait(stacks):
-            self.hangs.doubts_waits = True  # gloo's count can lag, when calls finish out of order
+            self.hangs.discount_wait(
+                reports
+            )  # gloo's count can lag, when calls finish out of order
             return
         hosts = name_hosts([self._roster.agents[agent].host for agent in self._attempt.members])
         summary = f"hang, seen on {hosts}: {overdue.why}"
@@ -131,8 +131,9 @@ class Watch:
         cause = Cause("straggler", HANG, text, self._epoch + now, rank, hosts[0])
         if (agent, rank) not in self._named:
             self._named.update((owners[r], r) for r in found.ranks)
-            self.outbox.append((do.Alert("straggler", text, agent, hosts[0], rank), ""))
+            only = None if found.ranks[1:] else rank
+            self.outbox.append((do.Alert("straggler", text, agent, hosts[0], only), ""))
         # Slowness on several nodes, or that follows a rank, is the work's and not a node's.
         may_drop = self._spec.on_straggler == "drop" and len(agents) == 1
-        if may_drop and not self._bad_nodes.acquit(agent, rank, likeness(cause)):
+        if may_drop and not self._bad_nodes.acquit(agent, cause):
             self._attempt.consider(cause, now, is_orderly=True)

@@ -67,9 +67,11 @@ def _summarise(entries: Sequence[Entry], members: dict[str, list[int]]) -> Itera
     habits = list(pairwise([None, *zip(names, (call[1:4] for call in calls), strict=True)]))
     seen = Counter[object]()
     by_group: dict[str, list[Call]] = {name: [] for name in members}
+    idle_for: dict[str, float] = {}
     for place, (entry, call, name) in enumerate(zip(entries, calls, names, strict=True)):
         seen[habits[place]] += 1
-        waited = None if _has_finished(entry) else now - entry["time_created_ns"] / 1e9
+        idle_for[name] = now - entry["time_created_ns"] / 1e9
+        waited = None if _has_finished(entry) else idle_for[name]
         is_unusual = place >= _HABIT and seen[habits[place]] == 1
         own = by_group.get(name, [])
         if own and 0 < call.number < own[-1].number:  # destroyed, and made again under its name
@@ -79,7 +81,7 @@ def _summarise(entries: Sequence[Entry], members: dict[str, list[int]]) -> Itera
         first = next((n for n, call in enumerate(own) if call.waited is not None), len(own))
         entered = max((call.number for call in own), default=0)
         window = tuple(own[max(first - _WINDOW, 0) : first + _WINDOW])
-        yield Group(name, _spans(members[name]), entered, window)
+        yield Group(name, _spans(members[name]), entered, window, idle_for.get(name))
 
 
 def _call(entry: Entry) -> Call:

@@ -31,6 +31,8 @@ def look_at_node(
     """`folders` are where the job writes, and `error` is that of the rank that has just failed."""
     root, old = environ.get("NODELAUNCH_SYSROOT", ""), before or Checkup()
     gpus, symptoms = _ask_nvidia_smi(environ, nvidia_gpus) if nvidia_gpus else ({}, [])
+    if symptoms:  # one failed call, as on a node that is short of memory, condemns no GPU
+        gpus, symptoms = _ask_nvidia_smi(environ, nvidia_gpus)
     known = dict(old.gpus) | gpus
     log = _read_kernel_log(root) if nvidia_gpus else ""
     xids = [
@@ -67,7 +69,7 @@ def _ask_nvidia_smi(
     said = re.search(r"(?m)^(Unable|Failed|No devices|NVIDIA-SMI has).*", answer.out + answer.err)
     why = said[0][:200] if said else answer.problem
     text = f"nvidia-smi shows {len(rows)} of {counted(expected, 'GPU')}" + f" ({why})" * bool(why)
-    return gpus, [Symptom("fatal", text)]
+    return gpus, [Symptom("fatal" if rows or said else "note", text)]
 
 
 def _find_memory_errors(

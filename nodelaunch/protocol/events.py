@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.evidence import Progress, Stack, Symptom
+from nodelaunch.protocol.evidence import Group, Progress, Stack, Symptom
 from nodelaunch.protocol.snapshots import Offered, Saved
 
 
@@ -61,7 +61,8 @@ class Stopped(NamedTuple):
     timing: Timing | None = None
     stacks: tuple[Stack, ...] = ()  # if the failure may be another rank's doing
     symptoms: tuple[Symptom, ...] = ()
-    last_line: str = ""  # a digest of what the ranks printed last; empty if they printed nothing
+    last_line: str = ""  # a digest of what the ranks printed last
+    is_counting: bool = False  # that line seems to number the steps
     collectives: int = 0  # that have finished
 
 
@@ -77,7 +78,8 @@ class Collected(NamedTuple):
 
 class Examined(NamedTuple):
     rank: int
-    clues: tuple[str, ...]  # to why it is slow
+    clues: tuple[str, ...] = ()  # to why it is slow
+    groups: tuple[Group, ...] | None = None  # in which it has lately called a collective
 
 
 class StacksAsked(NamedTuple):

@@ -13,6 +13,7 @@ class Sample(NamedTuple):
     finished_at: float = 0.0
     waiting_since: float = 0.0  # 0 unless it is in one
     work: float = -1.0  # the share of its time that it spends outside them; negative if unknown
+    taken_at: float = 0.0  # to the second. It stands still while the rank holds the GIL
 
 
 class Progress(NamedTuple):
@@ -55,6 +56,7 @@ class Group(NamedTuple):
     spans: tuple[tuple[int, int, int], ...]  # its ranks, as the arguments of ranges
     entered: int  # the number of the last collective that this rank has called
     calls: tuple[Call, ...] = ()  # those around the first that has not finished
+    idle_for: float | None = None  # since the last of its calls
 
     @property
     def ranks(self) -> list[int]:

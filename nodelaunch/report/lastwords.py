@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nodelaunch.report.torchtexts import C10D_LOG, tells_of_lost_peer, without_noise
@@ -13,6 +14,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 _OPENERS = (_TRACEBACK, "Fatal Python error:", "terminate called ")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
 _DECORATION = r"\x1b\[[0-9;?]*[A-Za-z]|(?m:^\[rank\d+\]: ?)"
+_TIMESTAMP = r"\d+-\d\d-\d\d|\d+:\d\d:\d\d[.,]?\d*"
 _MOST_LINES = 40
 _PLAIN_LINES = 8
 
@@ -22,6 +24,7 @@ class LastWords(NamedTuple):
     is_traceback: bool  # or a crash's stack
     is_final: bool  # the rank said next to nothing after it
     lost_peer: bool
+    earlier: tuple[str, ...] = ()  # the two lines before the error, or else the last two
 
     @property
     def last_line(self) -> str:
@@ -40,7 +43,7 @@ def last_words(output: bytes) -> LastWords:
     starts = [n for n in starts if not lines[n - 1].startswith("Exception ignored")] or starts
     if not starts or _lines_after_error(lines[starts[-1] :]) > _MOST_LINES:
         shown = "\n".join(lines[-_PLAIN_LINES:]).strip("\n")
-        return LastWords(shown, False, False, tells_of_lost_peer(shown))
+        return LastWords(shown, False, False, tells_of_lost_peer(shown), tuple(lines[-2:]))
 
     last = first = starts.pop()
     while starts and _continues(lines, starts[-1], first):
@@ -59,7 +62,9 @@ def last_words(output: bytes) -> LastWords:
             root, first = [*lines[logged[0] : first], *root], logged[0]
     lost_peer = tells_of_lost_peer("\n".join(line for line in root if line[:4] != "    "))
     is_final = _lines_after_error(lines[last:]) <= _PLAIN_LINES
-    return LastWords(_shortened(lines[first:]), True, is_final, lost_peer)
+    return LastWords(
+        _shortened(lines[first:]), True, is_final, lost_peer, tuple(lines[:first][-2:])
+    )
 
 
 def _continues(lines: list[str], earlier: int, later: int) -> bool:
@@ -91,8 +96,14 @@ def _shortened(lines: list[str]) -> str:
     return "\n".join(lines).rstrip()
 
 
-def digest_of_last_line(output: bytes) -> str:
-    """Equal for lines that differ only in their timestamps. Empty for no output."""
-    line = output.rstrip().rpartition(b"\n")[2].rpartition(b"\r")[2]
-    timeless = re.sub(rb"\d+-\d\d-\d\d|\d+:\d\d:\d\d[.,]?\d*", b"", line)
-    return f"{binascii.crc32(timeless):x}" if line else ""
+def digest_of_progress(outputs: Iterable[bytes]) -> tuple[str, bool]:
+    """Of the last line of each before any error, timestamps aside; and whether one of them counts
+    something, as "step 8" after "step 7" does.
+    """
+    lasts, is_counting = [], False
+    for output in outputs:
+        lines = [re.sub(_TIMESTAMP, "", line) for line in last_words(output).earlier]
+        forms = {re.sub(r"[\d.]+", "", line) for line in lines}
+        is_counting |= len(forms) < len(set(lines))
+        lasts += lines[-1:]
+    return f"{binascii.crc32(''.join(lasts).encode()):x}", is_counting

@@ -4,9 +4,10 @@
     .records  the same as a file, during a stall: NCCL's watchdog aborts the ranks that wait
     .final    the same, at the exit
     .groups   the ranks of each process group, which gloo does not record
-    .sample   four doubles: see protocol/evidence.py
+    .sample   five doubles: see protocol/evidence.py
 
-Each name follows that of the rank's state file.
+Each name follows that of the rank's state file. It imports only what torch has, since the
+script's folder is on the path by now, and may hold a statistics.py.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ import ctypes
 import json
 import os
 import random
-import resource
-import statistics
 import struct
+import sys
+import threading
 import time
 from collections import deque
 from typing import Any
@@ -28,6 +29,7 @@ from typing import Any
 from .process import read
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+_WAITING_FILES = ("/distributed_c10d.py", "/pipelining/schedules.py")
 _INTERVAL = 0.05
 _MOST_COST = 0.002  # of a core: in a large job a dump lists thousands of ranks
 _STALL = 5.0
@@ -56,9 +58,15 @@ def watch(c10d: Any, state_file: str) -> None:
 def _has_threads_to_spare() -> bool:
     """Torch's server starts an idle thread for each CPU. A quarter of a limit may go to that."""
     limits = [read(f"/sys/fs/cgroup/{folder}pids.max").strip() for folder in ("", "pids/")]
-    limits.append(str(resource.getrlimit(resource.RLIMIT_NPROC)[0]))
+    limits += read("/proc/self/limits").partition("Max processes")[2].split()[:1]
     threads = max(os.cpu_count() or 0, 9) * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     return all(int(limit) >= 4 * threads for limit in limits if limit.isdecimal())
+
+
+def _is_in_send_or_receive() -> bool:
+    """Gloo does not record them."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return bool(frame and frame.f_code.co_filename.endswith(_WAITING_FILES))
 
 
 def _serve(native: Any, folder: str, name: str) -> None:
@@ -127,8 +135,8 @@ class Sampler:
         if is_waiting and now - self._waiting_since > _STALL and not self._has_stalled:
             self._has_stalled = self._write_records("records")
         self._note_groups()
-        work = self._slice.add(now, is_waiting, has_moved)
-        sample = struct.pack("4d", finished, self._finished_at, self._waiting_since, work)
+        work = self._slice.add(now, is_waiting or _is_in_send_or_receive(), has_moved)
+        sample = struct.pack("5d", finished, self._finished_at, self._waiting_since, work, int(now))
         if sample != self._sample and self._write("sample", sample, os.O_CREAT):
             self._sample = sample
 
@@ -176,5 +184,5 @@ class WorkShare:
             self._slices.append(self._working / self._samples)
             self._began, self._samples, self._working = now, 0, 0
             if len(self._slices) > _SLICES // 2 + 1:
-                self._share = statistics.median(self._slices)
+                self._share = sorted(self._slices)[len(self._slices) // 2]
         return self._share

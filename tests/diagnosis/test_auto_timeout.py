@@ -6,7 +6,7 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.control.hangs import HangPolicy
 from nodelaunch.protocol.evidence import Progress
 
-from harness import assert_refused
+from harness import assert_refused, need_torch
 from warm import events
 
 STEPS = "for _ in range(20): print('step'); time.sleep(0.1)\n"
@@ -22,6 +22,34 @@ def test_it_warns_with_the_report_and_then_stops(box):
 def test_silent_work_and_start_up_get_more_room(box):
     busy = "began = time.time()\nwhile time.time() < began + 5: pass"
     assert box.launch(1, "time.sleep(4)\n" + STEPS + busy, "--hang_timeout=auto:2").wait() == 0
+
+
+def test_work_that_holds_the_gil_right_after_a_collective_is_work(box):
+    need_torch((2, 10))
+    box.write("statistics.py", "open('imported', 'w')")
+    source = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        for _ in range(20): dist.barrier()
+        time.sleep(RANK)
+        dist.barrier()
+        sys.setswitchinterval(100)
+        began = time.time()
+        while not RANK and time.time() < began + 8: pass
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    assert box.launch(2, source, "--hang_timeout=auto:3").wait() == 0
+    assert not (box.path / "imported").exists()
+
+
+def test_wait_that_the_records_did_not_show_is_counted_afresh():
+    def waited(seconds):
+        return [Progress(0, 0, 10**6, True, stalled_for=seconds, waited_for=seconds)]
+
+    policy = HangPolicy(Spec().replace(hang_timeout=10), 0)
+    policy.discount_wait(waited(100))
+    assert not policy.overdue(waited(109)) and policy.overdue(waited(130)).left == 0
 
 
 def first_verdicts(pauses, is_busy=False):

@@ -5,6 +5,13 @@ import re
 
 import pytest
 
+from nodelaunch.control.badnodes import BadNodes, _likeness
+from nodelaunch.control.restarts import fingerprint
+from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.commands import Blame
+from nodelaunch.protocol.events import Stopped
+from nodelaunch.report.lastwords import digest_of_progress
+
 from cluster import Cluster
 from harness import LAUNCHER, until
 from machines import put, write_sysroot
@@ -46,6 +53,7 @@ def test_bug_that_follows_its_rank_drops_nobody_and_stops_the_job_early(box, run
     [
         ("print('step', ATTEMPT * 10)", 0),
         ("from nodelaunch import snapshot; snapshot.save(ATTEMPT, 0); snapshot.load()", 0),
+        ("print('banner'); print('step', ATTEMPT * 10, file=sys.stderr)", 0),
         ("print(time.strftime('%F %T'), 'loaded')", 1),
     ],
 )
@@ -53,6 +61,26 @@ def test_like_failures_go_on_only_with_progress_between(box, progress, status):
     source = f"{progress}\nif ATTEMPT < 6: raise MemoryError"
     flags = ["--max_restarts=9", "--restart_backoff=0", "--preload=torch" * ("snap" in progress)]
     assert box.launch(1, source, *filter(None, flags)).wait() == status
+
+
+@pytest.mark.parametrize(("output", "is_futile"), [(b"hello\n", False), (b"at 7\nat 8\n", True)])
+def test_long_attempt_is_futile_only_if_it_numbers_its_steps(output, is_futile):
+    last_line, is_counting = digest_of_progress([output])
+    stopped = Stopped(0, last_line=last_line, is_counting=is_counting)
+    assert bool(fingerprint(Cause("rank", 1, "", 0, error="E"), stopped, 3600, -1)) == is_futile
+
+
+@pytest.mark.parametrize(("kind", "status"), [("straggler", 124), ("hang", 124), ("rank", 139)])
+def test_failure_with_no_words_of_its_own_clears_a_node_only_if_it_is_the_same_ranks(kind, status):
+    bad, cause = BadNodes(Blame()), Cause(kind, status, "", 0, rank=1, error="a stack")
+    bad.suspect("a", "boxa", "", _likeness(cause))
+    assert not BadNodes(bad.saved).acquit("b", cause._replace(rank=2))
+    assert bad.acquit("b", cause) and not bad.dropped
+
+
+def test_a_day_without_a_failure_clears_the_strikes():
+    bad = BadNodes(Blame())
+    assert [bad.strike("a", True, lasted) for lasted in (60, 90_000, 60)] == [0, 0, 2]
 
 
 @pytest.fixture

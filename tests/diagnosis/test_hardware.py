@@ -41,6 +41,7 @@ def node(box):
     [
         ("smi", LOST, "fatal", "shows 1 of 2 GPUs (Unable to determine"),
         ("smi", HEALTHY.replace(", 0", ", 2"), "damage", "0000:3b:00 has 2 uncorrectable ECC"),
+        ("smi", None, "note", "shows 0 of 2 GPUs (cat: "),
         ("log", xid(79), "fatal", "Xid 79 on GPU 0000:3b:00"),
         ("log", xid(31), "note", "the program's own fault"),
         ("log", xid(94), "note", "a restart mends"),
@@ -50,7 +51,7 @@ def node(box):
 )
 def test_symptoms(box, node, file, text, level, said):
     before = look_at_node(box.env, 2, [], None, "")
-    put(node, file, text)
+    put(node, file, text) if text else (node / file).unlink()
     found = look_at_node(box.env, 2, [], before, "").symptoms
     assert not before.symptoms and [symptom.level for symptom in found] == [level] * bool(level)
     assert all(said in symptom.text for symptom in found)

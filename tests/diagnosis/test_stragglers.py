@@ -42,6 +42,27 @@ def test_its_node_is_swapped_for_a_spare(box, run):
     assert "node2 (dropped): rank 1 on node2 is a straggler" in job.err
 
 
+def test_rank_that_waits_for_a_message_or_holds_up_nobody_is_not_named(box):
+    need_torch((2, 10))
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        trio, alone = dist.new_group([0, 1, 2]), dist.new_group([3])
+        done = torch.zeros(1)
+        while not done:
+            if RANK == 0: time.sleep(0.3); dist.send(done, 1)
+            if RANK == 1: dist.recv(done, 0)
+            if RANK == 3: time.sleep(0.3)
+            done += os.path.exists(MARKS + "/done")
+            dist.all_reduce(done, group=alone if RANK == 3 else trio)
+        dist.destroy_process_group()
+    """
+    job = box.launch(4, source, "--preload=torch")
+    job.await_text("straggler")
+    box.mark("done")
+    assert job.wait() == 0 and re.search(r"warning: rank 0 on \S+ is a straggler", job.err)
+
+
 def named(shares_by_second):
     policy, found = StragglerPolicy(), []
     for now, shares in enumerate(shares_by_second):
