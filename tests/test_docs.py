@@ -87,7 +87,7 @@ def test_documented_command_runs(box, slurm_cluster, line):
         assert list(seen) == list(range(int(seen[0]["env"]["WORLD_SIZE"]))) and len(seen) > 1
         assert ("3e-4" in seen[0]["argv"]) == ("3e-4" in line)
     else:
-        assert "the all-reduce works" in jobs[0].out
+        assert ('"ok": true' if "--json" in line else "the all-reduce works") in jobs[0].out
 
 
 @pytest.mark.xdist_group("slurm")

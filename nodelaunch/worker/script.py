@@ -89,6 +89,8 @@ class Script:
         self.settle()
 
     def read_source(self, path: str) -> None:
+        if os.path.dirname(path) == os.path.dirname(__file__):  # the hook's patches are our own
+            return
         if path not in self.files and path.endswith(".py") | (path == self._main()):
             self.files.add(path)
             text = read(path)

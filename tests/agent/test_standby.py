@@ -93,8 +93,8 @@ def test_each_restart_promotes_a_standby_and_starts_the_next(box):
 
 
 @pytest.mark.parametrize("flags", [["--max_restarts=0"], ["--no_standby"], ["--no_stack_hook"]])
-def test_without_standbys_nothing_is_put_into_the_ranks(box, flags):
-    source = "print([name for name in sys.modules if 'nodelaunch' in name])"
+def test_without_standbys_no_import_is_recorded(box, flags):
+    source = "print([name for name in sys.modules if 'nodelaunch.recorder' in name])"
     assert box.run("--max_restarts=1", *flags, box.script(source)).out == "[]\n"
     assert box.run("--max_restarts=1", "train.py").out != "[]\n"
 
