@@ -5,19 +5,30 @@ from __future__ import annotations
 import os
 import time
 
+_has_beaten = False
 
-def heartbeat() -> None:
+
+def heartbeat(step: int | None = None) -> None:
     """Tell the launcher that this rank is making progress. From the first call on,
     --hang_timeout judges the rank by these calls alone, and no longer by its output.
+    `step` is the one that has just finished, for `status` and `report`.
 
     It takes a few microseconds, never raises, and does nothing outside the launcher.
     """
+    global _has_beaten
     if state := os.environ.get("NODELAUNCH_RANK_STATE"):
         try:
+            number = int(-1 if step is None else step).to_bytes(8, "little", signed=True)
+        except Exception:
+            number = b"\xff" * 8
+        # The file holds the last beat's time and step, then the first's. -1 is no step.
+        beat = time.monotonic_ns().to_bytes(8, "little") + number
+        try:
             # Opened each time: no descriptor is left for a fork or a closerange() to trip over.
-            fd = os.open(f"{state}.beat", os.O_WRONLY)
+            fd = os.open(f"{state}.beat", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(fd, time.monotonic_ns().to_bytes(8, "little"))
+                os.write(fd, beat[: 8 if step is None else 16] if _has_beaten else beat * 2)
+                _has_beaten = True
             finally:
                 os.close(fd)
         except OSError:

@@ -10,7 +10,9 @@ from harness import ROOT
 LAYERS = [
     {"errors", "wording", "beats", "worker"},
     *({name} for name in ("config", "plan", "host", "protocol", "report", "control", "system")),
-    *({name} for name in ("snapshot", "output", "runtime", "monitors", "transport", "agent")),
+    *({name} for name in ("snapshot", "output", "runtime", "monitors", "transport")),
+    {"operating"},
+    {"agent"},
     {"remote", "slurm"},
     {"jobs"},
     {"cli", "inference"},

@@ -12,6 +12,7 @@ from nodelaunch.agent.checkups import Checkups
 from nodelaunch.agent.exclusion import mark_this_node
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
+from nodelaunch.agent.operations import Operations
 from nodelaunch.agent.progress import ProgressMeter
 from nodelaunch.agent.results import leave_result
 from nodelaunch.agent.standbys import Standbys
@@ -26,6 +27,7 @@ from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Stack
+from nodelaunch.protocol.operating import Answer, Asked, News, Survey
 from nodelaunch.protocol.snapshots import SOCKET, Commit, Resume, Saved
 from nodelaunch.report import text
 from nodelaunch.report.hang import needs_records
@@ -65,6 +67,7 @@ class Agent:
         self._examined: tuple[int, int] | None = None  # the attempt and the rank
         self._checkups = Checkups(job, runtime)
         self._is_beating = False
+        self._operations = Operations(job, runtime, self._pass_on, self._send)
         self._link = connect(self._on_order)
 
     def run(self) -> int:
@@ -72,10 +75,11 @@ class Agent:
         job.describe(runtime.launchers)
         limits, node_rank = job.rendezvous.limits(job.spec), given_node_rank(job.spec, world)
         ranks = len(world.local_ranks)
-        self._send(on.Joined(world.host, node_rank, ranks, limits, first_rank=world.first_rank))
+        joined = on.Joined(world.host, node_rank, ranks, limits, first_rank=world.first_rank)
+        self._send(joined._replace(versions=text.describe_versions(job.machine)))
         self._signals.listen(self._leave, self._forward)
         listen(job.state_folder, SOCKET, runtime.loop, self._on_snapshot_line)
-        if job.driver or job.store or job.spec.watches_for_hangs:
+        if job.driver or job.store or job.spec.watches_for_hangs or self._operations.is_watched:
             self._start_beating()
         elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
             on_knock(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
@@ -193,7 +197,8 @@ class Agent:
         if self._holder:
             self._holder.end_attempt()
             stop = self.state.stop
-            if self._signals.stop or (stop and stop.is_patient and stop.cause.kind == "membership"):
+            may_move = stop and stop.is_patient and stop.cause.kind in ("membership", "request")
+            if self._signals.stop or may_move:
                 self._holder.flush(only_sharded=True)  # the next attempt's nodes will need them
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
@@ -210,6 +215,7 @@ class Agent:
             last_line=last_line,
             is_counting=is_counting,
             collectives=meter.collectives(),
+            work=meter.work(outcome.first_output, outcome),
         )
         self._narrator.stopped(job.world.host, stopped, time.time())
         self._send(stopped)
@@ -271,6 +277,7 @@ class Agent:
                 has_failed = bool(finish.cause and finish.cause.is_failure)
                 is_cause = has_failed and node.is_sick and node.is_used is not False
                 mark_this_node(runtime.writer, job.machine.environ, node.why, is_cause)
+        self._operations.finish()
         self._tell(self._narrator.finished(finish), finish.speaker)
         cause = finish.cause
         if runtime.tree.kill() and not cause:
@@ -282,6 +289,8 @@ class Agent:
         runtime.writer.finish(self._signals)
         exited = redact_fields(on.Exited(cause, finish is agreed), job.machine.environ)
         self._link.close(self.state.report(exited), succeeded=not cause)
+        self._operations.finish()  # a coordinator here may have ended the job meanwhile
+        runtime.writer.finish(self._signals)
         runtime.tree.helpers.clear()  # their work is done
         if not (self._last and self._last.survivors):  # or they have had their time
             runtime.tree.kill()
@@ -321,7 +330,7 @@ class Agent:
         state, rendezvous, link = self.state, self._job.rendezvous, self._link
         self._runtime.loop.after(rendezvous.beat, self._beat)
         state.count_beat()
-        self._send(on.Beat(self._meter.read() if self._meter else None))
+        self._send_beat()
         if not state.has_heard and state.silence > rendezvous.join_timeout:
             awaited = f"{link.name} ({link.trouble or 'no answer'})"
             self._give_up(f"gave up after {rendezvous.join_timeout:g} s of waiting for {awaited}")
@@ -329,7 +338,22 @@ class Agent:
             why = "its host is lost, or we are cut off"
             self._give_up(f"{link.name} has not answered for {limit:g} s: {why}")
 
-    def _on_order(self, order: do.Order) -> None:
+    def _send_beat(self) -> None:
+        if (meter := self._meter) and self._supervisor:
+            work = meter.work(self._supervisor.first_output)
+            self._send(on.Beat(meter.read(), meter.attempt, work))
+        else:
+            self._send(on.Beat())
+
+    def _pass_on(self, asked: Asked) -> None:
+        self._start_beating()
+        self._send_beat()
+        self._send(asked)
+
+    def _on_order(self, order: do.Order | News) -> None:
+        if not isinstance(order, do.Order):
+            self._operations.take(order)
+            return
         if order.term and not self.state.accept(order):  # a driver that only watches has no term
             return
         match order.command:
@@ -350,6 +374,10 @@ class Agent:
                     self._meter.examine(rank, self._send)
             case do.Stacks(report):
                 answer_request(self._job.state_folder, report)
+            case Survey() if self._meter and self._meter.attempt == order.attempt:
+                self._operations.survey(order.command, self._meter, self._deliver)
+            case Answer():
+                self._operations.answer(order.command)
             case do.Alert():
                 self._on_alert(order.command)
             case Resume() | Commit() if self._holder and order.attempt == self._done_with:
@@ -398,9 +426,16 @@ class Agent:
             self._send(on.Collected(request, (), None))
 
     def _forward(self, signum: int) -> None:
-        if self._supervisor and signum in self._signals.forwarded:
-            if self._holder:
-                self._holder.hurry()
-            for rank in self._supervisor.ranks:
-                if not rank.end:
-                    rank.forward(signum)
+        if signum in self._signals.forwarded:
+            self._deliver(signum)
+
+    def _deliver(self, signum: int) -> list[int]:
+        """Returns the ranks that have got it."""
+        if self._holder and signum in self._signals.forwarded:
+            self._holder.hurry()
+        ranks = (
+            [rank for rank in self._supervisor.ranks if not rank.end] if self._supervisor else []
+        )
+        for rank in ranks:
+            rank.forward(signum)
+        return [rank.plan.rank for rank in ranks]

@@ -20,7 +20,7 @@ from nodelaunch.host.machine import read_machine
 from nodelaunch.host.processes import Process
 from nodelaunch.host.programs import check_command
 from nodelaunch.monitors.live import LiveJob, LiveRank, make_live_folder, name_live_folder
-from nodelaunch.output.logfile import make_log_folder
+from nodelaunch.output.logfile import check_metrics_file, make_log_folder
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Attempt, Plan, make_plan
 from nodelaunch.plan.rendezvous import (
@@ -34,9 +34,10 @@ from nodelaunch.plan.rendezvous import (
 )
 from nodelaunch.plan.starters import DEFAULT_PORT
 from nodelaunch.plan.task import is_inside_rank
-from nodelaunch.plan.variables import RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.plan.world import World, find_world
 from nodelaunch.protocol.commands import Place
+from nodelaunch.report.runrecord import RANK_LOGS
 from nodelaunch.system.files import remove_folder
 from nodelaunch.system.kernel import tag_descendants
 from nodelaunch.system.pidfile import save_pid
@@ -75,10 +76,12 @@ class NodeJob:
         # Agents that nothing ties together must still agree on it.
         self.run_id = named or given or ("none" if has_others or self.store else self.id)
         self.state_folder = name_live_folder(machine.environ, self.id)
+        self.job_folder = "" if is_inside_rank(environ) else environ.get(JOB_FOLDER, "")
         self.log_folder = self._choose_log_folder()
+        self.is_partial = has_others and not self.has_peers  # no coordinator sees the whole job
         unused = unused_settings(spec) if world.has_rendezvous else []
         self.warnings = [f"--rdzv_conf {key} has no effect" for key in unused]
-        if spec.watches_for_hangs and has_others and not self.has_peers:
+        if spec.watches_for_hangs and self.is_partial:
             self.warnings.append(
                 "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
             )
@@ -91,7 +94,27 @@ class NodeJob:
         """Tell `nodelaunch stacks` and `clean` what runs. Call it in the supervisor."""
         self._tag = self._tag or tag_descendants()
         if folder := self.state_folder:
-            LiveJob(self.id, folder, self.spec.words[0], self._tag, launchers, tuple(ranks)).save()
+            record = self.record_folder or folder
+            job = LiveJob(self.id, folder, self.spec.words[0], self._tag, launchers, tuple(ranks))
+            job._replace(record=record if self.takes_knocks else "").save()
+
+    @property
+    def record_folder(self) -> str:
+        """Of the job record, should the coordinator run here. Each role has its own."""
+        is_kept = self.spec.log_dir or self.job_folder
+        return self.owned_folder or (self.log_folder if is_kept else "") or ""
+
+    @property
+    def owned_folder(self) -> str:
+        """The job folder, if the job's record and requests are this agent's to look after."""
+        job_log = self.machine.environ.get(JOB_LOG, "")
+        is_role = self.spec.log_dir == f"{os.path.dirname(job_log)}/{self.spec.role}"
+        return "" if self.driver or (self.is_submitted and is_role) else self.job_folder
+
+    @property
+    def takes_knocks(self) -> bool:
+        """Whether requests come through its state folder."""
+        return not (self.owned_folder or (self.driver and self.driver.coordinates))
 
     def plan(self, number: int = 0, restarts: int = 0, place: Place | None = None) -> Plan:
         """Attempt `number`. With no `place` from the coordinator, it claims a port anew."""
@@ -138,11 +161,13 @@ class NodeJob:
             save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)
         if spec.enable_each_rank_log:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
+        if spec.metrics_file and not (self.driver and self.driver.coordinates):
+            check_metrics_file(spec.metrics_file)
         if spec.snapshot_dir:
             make_log_folder(spec.snapshot_dir, "--snapshot_dir")
         if self.log_folder:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
-            os.mkdir(self.log_folder, 0o777 if spec.log_dir else 0o700)
+            os.mkdir(self.log_folder, 0o777 if spec.log_dir or self.job_folder else 0o700)
         try:
             make_live_folder(self.state_folder)
             undo.callback(remove_folder, self.state_folder)
@@ -171,6 +196,8 @@ class NodeJob:
 
     def _choose_log_folder(self) -> str | None:
         spec, parent = self.spec, self.spec.log_dir
+        if not parent and self.job_folder and os.access(self.job_folder, os.W_OK):
+            parent = f"{self.job_folder}/{RANK_LOGS}"
         if not parent and spec.needs_log_folder:
             parent = self.machine.environ.get("TMPDIR") or "/tmp"
         if not parent or parent == os.devnull:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Mapping
 
-from nodelaunch.output.logfile import LogFile
+from nodelaunch.output.eventfile import EventFile
 from nodelaunch.output.logwriter import LogWriter
 from nodelaunch.plan.ranks import Plan
+from nodelaunch.plan.variables import JOB_FOLDER
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.outcome import Outcome, RankEnd
 from nodelaunch.report.runrecord import (
-    VERSION,
+    RUN_RECORD,
     cause_fields,
     end_fields,
     plan_fields,
@@ -27,13 +27,12 @@ class Journal:
 
     def __init__(self, folder: str | None, writer: LogWriter, environ: Mapping[str, str]) -> None:
         self._folder, self._writer, self._environ = folder, writer, environ
-        self._events = LogFile(f"{folder}/events.jsonl")
-        self._torn = False
+        self._events = EventFile(f"{folder}/{RUN_RECORD}", writer, environ)
         self._attempts: list[Outcome] = []
 
     def planned(self, plan: Plan) -> None:
         if self._folder:
-            self.note("plan", **plan_fields(plan))
+            self.note("plan", **plan_fields(plan), job_folder=self._environ.get(JOB_FOLDER))
 
     def rank_ended(self, end: RankEnd) -> None:
         self.note("exit", **end_fields(end))
@@ -59,9 +58,7 @@ class Journal:
 
     def note(self, event: str, **fields: object) -> None:
         if self._folder:
-            record = {"version": VERSION, "event": event, "time": time.time(), **fields}
-            line = json.dumps(redact_fields(record, self._environ)).encode() + b"\n"
-            self._writer.run(self._events.path, lambda: self._append(line))
+            self._events.append({"event": event, "time": time.time(), **fields})
 
     def finish(self, run_id: str, host: str, cause: Cause | None) -> None:
         if self._folder:
@@ -70,10 +67,3 @@ class Journal:
                 result_fields(run_id, host, cause, self._attempts), self._environ
             )
             self._writer.run(path, lambda: write_json(path, fields))
-
-    def _append(self, line: bytes) -> None:
-        # A line that a full disk cut short must not spoil the next one.
-        _, error = self._events.write(b"\n" * self._torn + line)
-        self._torn = bool(error)
-        if error:
-            raise error

@@ -12,7 +12,9 @@ from nodelaunch.host.processes import cpu_seconds, descendants, read_process
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.events import Examined
 from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.protocol.operating import RankState, Work
 from nodelaunch.report.blame import lost_peer
+from nodelaunch.report.outcome import Outcome, describe_exit
 from nodelaunch.runtime.runtime import Runtime
 
 _BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
@@ -61,6 +63,40 @@ class ProgressMeter:
             collectives=self.collectives(),
             work=work,
         )
+
+    def work(self, first_output: float, stopped: Outcome | None = None) -> Work:
+        """`first_output` is on the wall clock. What `stopped` ranks have printed since is none."""
+        ranks, now, wall_time = self._ranks, time.monotonic(), time.time()
+        marks = [mark for rank in ranks for mark in rank.beats()]
+        if all(mark.step is None for mark in marks):
+            marks += [mark for rank in ranks for mark in rank.saves]
+        moved = max((rank.progress_at() for rank in ranks), default=0)
+        if stopped:
+            moved = stopped.last_progress and stopped.last_progress - wall_time + now
+            if stopped.cause and stopped.cause.secondhand:  # it has only printed its timeout
+                moved = max((rank.sample().finished_at for rank in ranks), default=0) or moved
+        if not marks:
+            began = first_output - wall_time if first_output else moved - now
+            return Work("output", began, moved - now) if moved else Work()
+        began, steps = min(mark.at for mark in marks), [m for m in marks if m.step is not None]
+        work = Work("step", began - now, (moved or began) - now)
+        if not steps:
+            return work
+        first, last = min(steps), max(steps)
+        return work._replace(first_step=first.step, step=last.step, stepped=last.at - now)
+
+    def survey(self, then: Callable[[tuple[RankState, ...]], object]) -> None:
+        from nodelaunch.system.background import in_background
+
+        def measure() -> Sequence[RankState]:
+            from nodelaunch.monitors.usage import measure_ranks
+
+            ranks = [
+                (_state_of(r), 0 if r.end else r.process.pid, r.plan.devices) for r in self._ranks
+            ]
+            return measure_ranks(ranks, self._job.machine.environ)
+
+        in_background(self._runtime.tree, measure, lambda states: then(tuple(states or ())))
 
     def collectives(self) -> int:
         return int(max((rank.sample().finished for rank in self._ranks), default=0))
@@ -123,3 +159,14 @@ class ProgressMeter:
             in_background(
                 self._runtime.tree, lambda: find(rank), lambda e: then(e or Examined(number))
             )
+
+
+def _state_of(rank: Rank) -> RankState:
+    now, moved, waiting_since = time.monotonic(), rank.progress_at(), rank.sample().waiting_since
+    steps = [mark.step for mark in (*rank.saves, *rank.beats()) if mark.step is not None]
+    state = "in a collective" if 0 < waiting_since < now - 1 else "running"
+    if rank.end and rank.end.code is not None:
+        state = describe_exit(rank.end.code)
+    return RankState(
+        rank.plan.rank, state, steps[-1] if steps else None, now - moved if moved else None
+    )

@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from nodelaunch.host.processes import Process, catches
 from nodelaunch.monitors.live import LiveRank
@@ -19,6 +19,11 @@ from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.shells import commands_of, outlives
 
 
+class Mark(NamedTuple):
+    at: float
+    step: int | None
+
+
 class Rank:
     process: Process
 
@@ -28,6 +33,7 @@ class Rank:
         self.end: RankEnd | None = None
         self.sent: set[int] = set()  # the signals that we sent to stop it
         self.saved_at = 0.0  # a snapshot
+        self.saves: list[Mark] = []  # the first and the last
 
     def on_exit(self, code: int, usage: resource.struct_rusage, may_read_files: bool) -> None:
         for stream in self.streams:
@@ -63,14 +69,24 @@ class Rank:
     def live(self) -> LiveRank:
         return LiveRank(self.plan.rank, *self.process.identity, self.plan.state_file)
 
-    def last_beat(self) -> float:
-        """When it last called heartbeat(), or saved since; 0 if it has never called it."""
+    def beats(self) -> list[Mark]:
+        """Its first and its last call of heartbeat(), if any."""
         try:
             with open(f"{self.plan.state_file}.beat", "rb") as file:
-                beat = int.from_bytes(file.read(8), "little") / 1e9
-                return beat and max(beat, self.saved_at)
+                last, step, first, first_step = memoryview(file.read(32).ljust(32, b"\0")).cast("q")
         except OSError:
-            return 0
+            return []
+        pairs = ((first, first_step), (last, step)) if last else ()
+        return [Mark(at / 1e9, None if number < 0 else number) for at, number in pairs]
+
+    def last_beat(self) -> float:
+        """When it last called heartbeat(), or saved since; 0 if it has never called it."""
+        return max(beats[-1].at, self.saved_at) if (beats := self.beats()) else 0
+
+    def note_save(self, step: int | None) -> None:
+        self.saved_at = time.monotonic()
+        if step is not None:
+            self.saves = [*self.saves[:1], Mark(self.saved_at, step)]
 
     def sample(self) -> Sample:
         try:

@@ -108,7 +108,7 @@ class Holder:
 
     def _on_begin(self, line: socket.socket, begin: m.Begin) -> None:
         local_rank, step, is_replicated = begin
-        self._note_progress(local_rank)
+        self._note_progress(local_rank, step)
         if step < (last := self._begun.get(local_rank, self._resumed)):
             problem = f"snapshot.save got step {step} after step {last}; its steps must rise"
             self._answer(line, m.Grant(problem=problem))
@@ -287,10 +287,10 @@ class Holder:
             self._offers.pop(line, None)
             line.close()
 
-    def _note_progress(self, local_rank: int) -> None:
+    def _note_progress(self, local_rank: int, step: int | None = None) -> None:
         for rank in self._ranks:
             if rank.plan.local_rank == local_rank:
-                rank.saved_at = time.monotonic()
+                rank.note_save(step)
 
     def _report(self, **risen: int) -> None:
         before = self._saved

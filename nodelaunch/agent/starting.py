@@ -15,7 +15,7 @@ from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 from nodelaunch.system.spawn import Stdio, spawn
 
 _HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
-_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample")
+_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample", "beat")
 
 
 def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from nodelaunch.host.asking import ask
 from nodelaunch.output.console import PATIENCE
 from nodelaunch.plan.variables import JOB_LOG, RESULT_FOLDER
 from nodelaunch.protocol.commands import Finish, Heartbeat, Order, Prepare
+from nodelaunch.protocol.operating import News
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.files import write_json
 from nodelaunch.transport.link import Link, OnOrder
@@ -22,9 +23,10 @@ def run_past_lost_nodes(job: NodeJob, runtime: Runtime, connect: Callable[[OnOrd
     environ, console = job.machine.environ, runtime.console
     log = [environ[JOB_LOG]] if JOB_LOG in environ else []
 
-    def watch(on_order: OnOrder, order: Order) -> None:
+    def watch(on_order: OnOrder, order: Order | News) -> None:
         if (
-            isinstance(order.command, Heartbeat | Prepare | Finish)
+            isinstance(order, Order)
+            and isinstance(order.command, Heartbeat | Prepare | Finish)
             and 0 in order.command.lost
             and log
         ):

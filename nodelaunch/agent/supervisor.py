@@ -58,6 +58,10 @@ class Supervisor:
         self._outcome = Outcome(None, (), (), time.time(), 0, plan.attempt.number)
         self._memory_before = read_memory()
 
+    @property
+    def first_output(self) -> float:
+        return self._wiring.first_output
+
     def start(self) -> None:
         self._journal.planned(self._plan)
         self._start_ranks(lambda: self._standbys.prepare(self._plan.ranks, self._reason_to_stop))

@@ -30,6 +30,8 @@ Commands:
   run      start a job on many hosts
   check    prove that ranks can all-reduce, here or on many hosts
   submit   start a job on Slurm; then status, wait, logs and stop
+  report   what has happened to a job, and where its time went
+  signal   steer a running job; also restart and drain
   stacks   show where the ranks of a live job are
   clean    remove what a destroyed launcher has left
 
@@ -61,7 +63,9 @@ def _refuse_if_meant_for_a_command(spec: Spec) -> None:
     if spec.is_job_file:
         raise LaunchError(f"{quoted(script)} is a job file; give it to nodelaunch submit")
     if "." not in script and not os.path.exists(script):
-        for command in closest(script, [*COMMANDS, "--help"]):
+        for command in closest(
+            script, [*(COMMANDS.keys() - {"stop"}), "--help"]
+        ):  # never one that ends a job
             problem = f"there is no script {quoted(script)}, and a command must be the first word"
             raise LaunchError(f"{problem}; did you mean nodelaunch {command}?")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nodelaunch.cli import check, clean, jobs
+from nodelaunch.cli import check, clean, jobs, logs, report, status, steer
 from nodelaunch.config.options import Options
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
@@ -13,10 +13,12 @@ FLAGS: dict[str, type[Options]] = {
     "run": RunSpec,
     "check": check.CheckSpec,
     "submit": SubmitSpec,
-    "status": jobs.Flags,
+    "status": status.Flags,
     "wait": jobs.WaitFlags,
-    "logs": jobs.LogsFlags,
+    "logs": logs.Flags,
     "stop": jobs.StopFlags,
+    "report": report.Flags,
+    **dict.fromkeys(("signal", "restart", "drain"), steer.Flags),
     "stacks": Options,
     "clean": clean.Flags,
 }

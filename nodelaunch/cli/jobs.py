@@ -1,11 +1,10 @@
-"""nodelaunch status, wait, logs and stop: submitted and detached jobs."""
+"""nodelaunch wait and stop: submitted and detached jobs."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
@@ -13,13 +12,12 @@ from nodelaunch.config.options import Group, Options
 from nodelaunch.config.values import seconds
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, named
-from nodelaunch.jobs.states import Job, await_jobs, look, stop_jobs, to_wait_for
+from nodelaunch.jobs.logs import Log, Printer
+from nodelaunch.jobs.states import Job, await_jobs, stop_jobs, to_wait_for
 from nodelaunch.wording import quoted, table
 
 HELP = """
-usage: nodelaunch status [JOB...]      show your jobs, and why one failed
-       nodelaunch wait JOB...          wait for their end, and exit with their status
-       nodelaunch logs [-f] [JOB]      show the output of one; by default, of the latest
+usage: nodelaunch wait JOB...          wait for their end, and exit with their status
        nodelaunch stop JOB... | --all  cancel them for good
 
 JOB is an id, a name, or a regular expression that matches whole names.
@@ -36,20 +34,8 @@ class WaitFlags(Flags):
     timeout = _flags.value("SECONDS", seconds, None, "Give up after so long, with status 124.")
 
 
-class LogsFlags(Flags):
-    follow = _flags.switch("Go on until the job ends.", aliases=["-f"])
-
-
 class StopFlags(Flags):
     all = _flags.switch("All of your nodelaunch jobs.")
-
-
-def status(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(Flags, argv, environ)
-    jobs = look(_named_or_all(flags, environ), environ)
-    jobs = [job for job in jobs if flags.words or job.state != "gone"]
-    _show(jobs, flags, causes=bool(flags.words))
-    return 0
 
 
 def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -57,23 +43,6 @@ def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     jobs, late = await_jobs(to_wait_for(_words(flags), environ), environ, timeout=flags.timeout)
     _show(jobs, flags, causes=True)
     return HANG if late else _status_of(jobs)
-
-
-def logs(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(LogsFlags, argv, environ)
-    entries = _named_or_all(flags, environ)
-    if not entries:
-        raise LaunchError("you have no jobs; nodelaunch submit starts one")
-    latest = [entry for entry in entries if entry.record == entries[-1].record]
-    if flags.follow and not flags.json:
-        follow(latest, environ)
-        return 0
-    jobs = look(latest, environ)
-    if flags.json:
-        _show(jobs, flags, causes=False)
-    elif not _copy_logs(jobs, {}):
-        print(f"nodelaunch: job {jobs[0].id} is {jobs[0].state}, with no output", file=sys.stderr)
-    return 0
 
 
 def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -89,9 +58,15 @@ def stop(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     return 0
 
 
-def follow(entries: Sequence[Entry], environ: Mapping[str, str]) -> int:
-    offsets: dict[str, int] = {}
-    jobs, _ = await_jobs(entries, environ, meanwhile=lambda jobs: _copy_logs(jobs, offsets))
+def follow(
+    entries: Sequence[Entry],
+    environ: Mapping[str, str],
+    printer: Printer | None = None,
+    logs: Callable[[], Sequence[Log]] | None = None,
+) -> int:
+    """By default, all of their output."""
+    own, show = [Log("", (entry.log,)) for entry in entries], (printer or Printer(None)).show
+    jobs, _ = await_jobs(entries, environ, meanwhile=lambda _: show(logs() if logs else own))
     for job in jobs:
         if job.status:  # the log may end with a victim's words, or with srun's
             print(
@@ -104,24 +79,13 @@ def as_json(jobs: Sequence[Job]) -> str:
     return json.dumps({"jobs": [asdict(job) for job in jobs]}, indent=2)
 
 
+def describe_failure(job: Job) -> str:
+    return f"\njob {job.id}: {job.report or job.detail}\nits output is in {job.log or job.folder}"
+
+
 def _status_of(jobs: Sequence[Job]) -> int:
     statuses = (LAUNCH_FAILED if job.status is None else job.status for job in jobs)
     return next(filter(None, statuses), 0)
-
-
-def _copy_logs(jobs: Sequence[Job], offsets: dict[str, int]) -> bool:
-    for job in jobs:
-        with contextlib.suppress(FileNotFoundError), open(job.log, "rb") as log:
-            log.seek(offsets.get(job.log, 0))
-            while block := log.read(1 << 20):
-                sys.stdout.buffer.write(block)
-                offsets[job.log] = log.tell()
-    sys.stdout.buffer.flush()
-    return bool(offsets)
-
-
-def _named_or_all(flags: Flags, environ: Mapping[str, str]) -> list[Entry]:
-    return named(flags.words, environ) if flags.words else all_entries(environ)
 
 
 def _words(flags: Flags) -> Sequence[str]:
@@ -143,4 +107,4 @@ def _show(jobs: Sequence[Job], flags: Flags, causes: bool) -> None:
     print(table(rows) if jobs else "you have no submitted or detached jobs")
     for job in jobs:
         if job.state == "failed" and causes:
-            print(f"\njob {job.id}: {job.report or job.detail}\nits output is in {job.log}")
+            print(describe_failure(job))

@@ -7,11 +7,11 @@ import os
 import signal
 import sys
 
-from nodelaunch.cli.commands import COMMANDS
+from nodelaunch.cli.commands import COMMANDS, command_in
 
 
 def main() -> None:
-    starts_ranks = sys.argv[1:2] == ["run"] or not COMMANDS.keys() & sys.argv[1:2]
+    starts_ranks = command_in(sys.argv[1:]) in ("", "run")
     if starts_ranks and ("pydevd" in sys.modules or "viztracer.main" in sys.modules):
         from nodelaunch.cli.tracers import run_outside_tracer
 
@@ -45,7 +45,7 @@ def _run(argv: list[str]) -> int:
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
     from nodelaunch.host.environment import inherited_environment
 
-    module, function = COMMANDS[argv.pop(0)] if argv and argv[0] in COMMANDS else ("agent", "main")
+    module, function = COMMANDS[argv.pop(0)] if command_in(argv) else ("agent", "main")
     command = __import__(f"nodelaunch.cli.{module}", fromlist=[function])
     try:
         if module == "agent" and argv[:1] == ["--version"]:

@@ -92,7 +92,7 @@ def _start(launch: Launch) -> int:
 def _run_one_node(launch: Launch) -> int:
     from nodelaunch.cli.agent import run_here
 
-    spec, hosts, settings, environ, on_start = launch
+    spec, hosts, settings, environ, on_start, _ = launch
     if hosts[1:] and not {"node_rank", "master_addr"} <= spec.given.keys():
         raise LaunchError(
             "--no_ssh needs this host's --node_rank, and the first one's --master_addr"

@@ -25,7 +25,7 @@ Write a job folder with an sbatch script, and submit it. One agent runs on each 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(SubmitSpec, argv, {})  # the agents will read the PET_ variables for themselves
-    if script := script_if_dry(spec):
+    if script := script_if_dry(spec, environ):
         print(script, end="")
         return 0
     record = submit_job(spec, environ)

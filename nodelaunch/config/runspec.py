@@ -63,7 +63,9 @@ class RunSpec(Spec):
         "DIR", nonempty, None, "Where its folder is made. Default: nodelaunch-jobs."
     )
 
-    env = _environment.repeated("NAME[=VALUE]", values.variable, "Forward or set a variable.")
+    env = _environment.repeated(
+        "NAME[=VALUE]", values.variable, "Forward or set a variable; HF_* forwards all that match."
+    )
     exclude_env = _environment.repeated("NAME", nonempty, "Do not forward it; * matches any text.")
     python = _environment.value(
         "PATH", nonempty, None, "The hosts' interpreter. Default: this one."

@@ -17,6 +17,7 @@ _program = Group("The program")
 _placement = Group("Devices and cores")
 _output = Group("Output and logs")
 _hangs = Group("Hangs, stragglers and bad output")
+_watching = Group("Being told")
 _stopping = Group("Stopping")
 _restarts = Group("Restarts")
 _rendezvous = Group("Elastic mode")
@@ -166,6 +167,17 @@ class Spec(Options):
     )
     no_stack_hook = _hangs.switch(
         "Put nothing into the ranks: no standbys, no collectives, and stacks need py-spy."
+    )
+
+    on_event = _watching.value(
+        "COMMAND",
+        nonempty,
+        None,
+        "A shell command that gets each start, failure, restart and so on, as JSON on its stdin.",
+    )
+    on_event_timeout = _watching.value("SECONDS", seconds, 10.0, "Its time limit.")
+    metrics_file = _watching.value(
+        "PATH", nonempty, None, "Keep the job's state there, in Prometheus's text format."
     )
 
     grace = _stopping.value(
@@ -375,7 +387,7 @@ class Spec(Options):
     def binds(self) -> bool:
         return bool(self.bind_cores_to_rank or self.bind_core_list or self.numa_binding)
 
-    def idle_flags(self, has_rendezvous: bool) -> list[str]:
+    def idle_flags(self, has_rendezvous: bool, has_log_folder: bool) -> list[str]:
         """Those that were given and change nothing."""
         declared = self.declared()
         idle = {name for name in self.given if declared[name].group == _idle.title}
@@ -398,9 +410,11 @@ class Spec(Options):
             idle.add("no_standby")
         if self.no_stack_hook:
             idle.add("on_straggler")
+        if not self.on_event:
+            idle.add("on_event_timeout")
         if not self.log_max_size:
             idle.add("log_keep")
-        if not (self.log_dir or self.enable_each_rank_log or self.needs_log_folder):
+        if not (has_log_folder or self.enable_each_rank_log):
             idle.add("log_max_size")
         return [f"--{name}" for name in self.given if name in idle]
 

@@ -35,7 +35,9 @@ class SubmitSpec(Spec):
     array = _job.value("TASKS", array_tasks, None, "Submit an array, such as 0-9 or 0-99%4.")
     setup = _job.repeated("CMD", nonempty, "Shell code to run first, such as: module load cuda.")
     env = _job.repeated(
-        "NAME[=VALUE]", values.variable, "Set a variable, or pass it to a container."
+        "NAME[=VALUE]",
+        values.variable,
+        "Set a variable, or pass it to a container; HF_* passes all that match.",
     )
     sbatch_arg = _job.repeated(
         "OPTION", slurm_option, "One more for sbatch: --sbatch_arg=--mail-type=END."
@@ -43,6 +45,10 @@ class SubmitSpec(Spec):
     srun_arg = _job.repeated("OPTION", slurm_option, "Any further option for srun.")
     python = _job.value("PATH", line, None, "Default: this one, or python3 in a container.")
     job_dir = _job.value("DIR", line, None, "Where its folder is made. Default: nodelaunch-jobs.")
+    copy_code = _job.switch("Run from a copy of the git repository as it is now.")
+    copy_code_limit = _job.value(
+        "SIZE", values.size, 200 << 20, "Refuse to copy more bytes than this."
+    )
     only = _job.value("ROLE", line, None, "Of a job file's roles, run this one alone.")
     script_only = _job.switch("Print the sbatch script, and submit nothing.")
     wait = _job.switch("Follow the log, and exit with the job's status.")
@@ -60,6 +66,12 @@ class SubmitSpec(Spec):
         0,
         "After a warning, return to the queue up to N times (3).",
         bare="3",
+    )
+    failure_requeues = _preemption.value(
+        "N",
+        integer(0, 10**6),
+        None,
+        "The same after preemption or a node's failure. Default: as --requeue, or else 10.",
     )
     spare_nodes = _preemption.value(
         "N", integer(0, MAX_NODES), 0, "More nodes, to replace failed ones; needs --max_restarts."
@@ -79,6 +91,11 @@ class SubmitSpec(Spec):
         """How many GPUs each node is asked for, by either flag."""
         counts = re.findall(r"(?:^|,)gpu(?::[^:,]+)??(?::([0-9]{1,9}))?(?=,|$)", self.gres or "")
         return sum(int(count or 1) for count in counts) if counts else self.gpus_per_node
+
+    @property
+    def most_failure_requeues(self) -> int:
+        default = self.requeue if "requeue" in self.given else 10
+        return default if self.failure_requeues is None else self.failure_requeues
 
     def check(self) -> None:
         super().check()

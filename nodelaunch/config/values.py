@@ -235,8 +235,9 @@ def shell_words(text: str) -> list[str]:
 
 def variable(text: str) -> tuple[str, str | None]:
     name, equals, value = text.partition("=")
-    if not (name.isascii() and name.isidentifier()):
-        raise ValueError("expected NAME or NAME=VALUE")
+    plain = name if equals else name.replace("*", "_").replace("?", "_")
+    if not (plain.isascii() and plain.isidentifier()):
+        raise ValueError("expected NAME, NAME=VALUE, or a pattern such as HF_*")
     return name, value if equals else None
 
 

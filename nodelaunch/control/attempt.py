@@ -31,6 +31,10 @@ class Attempt:
         if key < self._key:
             self.cause, self.is_orderly, self._key = cause, is_orderly, key
 
+    @property
+    def failed_at(self) -> float:
+        return self._key[1]
+
     def stopped(self, agent: str, succeeded: bool) -> None:
         self.running.discard(agent)
         self.has_failed |= not succeeded

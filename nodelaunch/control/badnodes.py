@@ -32,6 +32,8 @@ class BadNodes:
     def note_health(self, agent: str, host: str, fault: str) -> None:
         """An empty `fault` ends a drop for one."""
         known = self.dropped.get(agent)
+        if known and known.is_drained:
+            return
         if fault and not (known and known.is_sick):
             self.dropped[agent] = Dropped(agent, host, fault, is_sick=True)
         elif known and known.is_sick and not fault:
@@ -59,6 +61,9 @@ class BadNodes:
     def suspect(self, agent: str, host: str, why: str, likeness: str) -> None:
         """Dropped until the next failure shows whether it was the node."""
         self.dropped.setdefault(agent, Dropped(agent, host, why, likeness))
+
+    def drain(self, agent: str, host: str) -> None:
+        self.dropped[agent] = Dropped(agent, host, "it was drained on request", is_drained=True)
 
     def news(self, members: Collection[str]) -> Iterator[Alert]:
         """What the user has not been told, now that the next attempt has these members."""

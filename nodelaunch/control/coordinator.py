@@ -6,23 +6,28 @@ Any order may be lost or repeated. The one that holds is sent again with each ti
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes
+from nodelaunch.control.chronicle import Chronicle
 from nodelaunch.control.restarts import Budget, fingerprint
 from nodelaunch.control.roster import Roster
 from nodelaunch.control.snapshots import Ledger
+from nodelaunch.control.steering import Moment, Steering
 from nodelaunch.control.watch import Watch
 from nodelaunch.errors import LAUNCH_FAILED, USAGE
 from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.operating import Answer, Asked, NodeState, RankState, Status, Surveyed
 from nodelaunch.protocol.snapshots import Offered, Saved
 from nodelaunch.report.hosts import name_hosts
 
 _NAMED_AFTER = 10.0  # seconds of silence
+_STATUS_EVERY = 10.0  # for --metrics_file
 _FIRST = do.Summary()
 
 
@@ -46,6 +51,9 @@ class Coordinator:
         self._bad_nodes = bad = BadNodes(summary.blame)
         self._roster = roster = Roster(spec, rendezvous, bad.dropped, self._now)
         self._watch = Watch(spec, roster, bad, term, self._epoch, summary.longest_pause)
+        self._steering = Steering(roster, bad)
+        self._chronicle = Chronicle(roster, self._epoch, summary.attempt, summary.has_ended)
+        self._last_cause, self._status_due = summary.last_cause, 0.0
         self._budget = Budget(spec, summary.restarts, summary.failures)
         self._number, self._members = summary.attempt, summary.members
         self._attempt = Attempt(summary.members, summary.began) if summary.is_running else None
@@ -70,6 +78,10 @@ class Coordinator:
             self._watch.begin(self._attempt, self._number)
         if self._attempt and isinstance(stop := summary.standing, do.Stop):
             self._attempt.consider(stop.cause, -math.inf, stop.is_patient)
+        if summary == _FIRST:
+            self._chronicle.note("start", self._now, "the job starts")
+        else:
+            self._chronicle.note("takeover", self._now, "another node has become the coordinator")
 
     @property
     def finish(self) -> do.Finish | None:
@@ -91,7 +103,7 @@ class Coordinator:
             case on.Heard(agent) if agent in self._roster.silence:
                 self._hear(agent)
             case on.LinkLost(agent, host, why):
-                self._on_link_lost(agent, self._cause(f"{host} is lost: {why}"))
+                self._on_link_lost(agent, host, self._cause(f"{host} is lost: {why}"))
             case on.StopAsked(cause) if not self._halt:
                 self._halt = event
                 if self._attempt:
@@ -100,7 +112,15 @@ class Coordinator:
                 self._send(do.Signal(signal))
             case on.StacksAsked():
                 self._watch.on_report("", event, self._now)
+            case Asked():
+                self._steering.on_report("", event)
+        self._steer()
         self._advance()
+        self._steer()
+        return self._take_decisions()
+
+    def _take_decisions(self) -> list[do.Decision]:
+        self._publish()
         decisions, self._decisions = self._decisions, []
         return decisions
 
@@ -119,6 +139,10 @@ class Coordinator:
         match event:
             case on.Beat() | on.Collected() | on.Examined() | on.StacksAsked():
                 self._watch.on_report(agent, event, self._now)
+                if isinstance(event, on.Beat) and event.work and event.attempt == self._number:
+                    self._chronicle.note_work(event.work, self._now)
+            case Asked() | Surveyed():
+                self._steering.on_report(agent, event)
             case on.Leaving(cause):
                 self._on_leaving(agent, cause)
             case on.Exited():
@@ -156,6 +180,7 @@ class Coordinator:
                     attempt.consider(event.cause, self._now - event.age)
             if isinstance(event, on.Stopped):
                 attempt.reports[agent] = event
+                self._chronicle.note_work(event.work, self._now)
                 attempt.stopped(agent, event.succeeded)
         elif isinstance(event, on.Ready):
             self._bad_nodes.note_health(agent, self._roster.agents[agent].host, event.fault)
@@ -169,6 +194,9 @@ class Coordinator:
         if isinstance(event, Offered):
             if resume := self._ledger.offered(agent, event):
                 self._send(resume)
+                if resume.action == "use":
+                    step = resume.copy.step if resume.copy else None
+                    self._chronicle.note("resume", self._now, "the ranks have loaded", step=step)
         elif commit := self._ledger.saved(agent, event, self._now):
             self._send(commit)
 
@@ -191,11 +219,15 @@ class Coordinator:
             self._attempt.dropped[agent] = False
             self._attempt.consider(cause._replace(kind="membership"), self._now, is_orderly=True)
 
-    def _on_link_lost(self, agent: str, cause: Cause) -> None:
+    def _on_link_lost(self, agent: str, host: str, cause: Cause) -> None:
         roster = self._roster
         if agent not in roster.gone and agent not in roster.lost:
-            self._decisions.append(do.Notice("warning", cause.summary))
+            self._tell_of_loss(host, cause)
         self._forget(agent, cause)
+
+    def _tell_of_loss(self, host: str, cause: Cause) -> None:
+        self._decisions.append(do.Notice("warning", cause.summary))
+        self._chronicle.note("node_lost", self._now, cause.summary, host=host)
 
     def _forget(self, agent: str, cause: Cause) -> None:
         self._roster.silence.pop(agent, None)
@@ -236,7 +268,7 @@ class Coordinator:
             host, waited = roster.agents[agent].host, min(limit, silence)
             cause = self._cause(f"{host} is lost: {word} for {waited:g} s")
             if silence > limit and agent not in roster.lost:
-                self._decisions.append(do.Notice("warning", cause.summary))
+                self._tell_of_loss(host, cause)
                 roster.lose(agent)
                 self._drop_out(agent, cause, is_silent=True)
                 if not self._departure and roster.is_hopeless():
@@ -266,14 +298,17 @@ class Coordinator:
         for command in filter(None, [*(self._ledger.standing if attempt else ()), self._standing]):
             self._send(command)
         self._watch.tick(self._now)
+        self._steering.tick()
         if attempt:
             self._tell_of_nodes()
+            self._chronicle.note_progress(self._now)
         if not (attempt or self.finish):
             if self._now - self._forming_since > rendezvous.join_timeout:
                 waited = f"{rendezvous.join_timeout:g} s of waiting for"
                 why = f"gave up after {waited} {waiting_for or 'the nodes to get ready'}"
                 # Not saved: agents that come later may try again under the same id.
                 self._standing = do.Finish(self._cause(why, "launch"), speaker=roster.speaker())
+                self._chronicle.end(self._standing.cause, self._now)
                 self._send(self._standing)
         elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
             self._grow(attempt)
@@ -314,6 +349,7 @@ class Coordinator:
         self._standing, self._ledger = None, self._new_ledger()
         self._watch.begin(self._attempt, self._number)
         self._tell_of_nodes()
+        self._chronicle.begin(self._attempt, self._number, self._budget.left(self._now))
         origin = int((self._epoch + self._now) * 1000)
         self._save()
         for agent, place in self._roster.place(members).items():
@@ -325,6 +361,7 @@ class Coordinator:
 
     def _stop(self, attempt: Attempt) -> None:
         if attempt.cause:
+            self._chronicle.note_stop(self._now)
             signal = self._halt.signal if self._halt else 0
             before = self._standing
             stop = do.Stop(attempt.cause, attempt.is_orderly or self._is_final(attempt), signal)
@@ -346,11 +383,14 @@ class Coordinator:
     def _settle(self, attempt: Attempt) -> None:
         self._attempt, self._unstarted = None, {}
         if not attempt.has_failed:
+            self._chronicle.end_attempt(attempt, None, self._now)
             self._finish(None)
             return
         roster = self._roster
         attempt.cause = attempt.settled_cause({a: roster.agents[a].host for a in attempt.reports})
         cause = attempt.cause or self._cause("a node has stopped its ranks")
+        self._chronicle.end_attempt(attempt, cause, self._now)
+        self._last_cause = cause.summary
         verdict = judge_nodes(attempt, cause, roster, self._bad_nodes)
         attempt.lost_a_node |= verdict.is_replaced
         step = max(self._ledger.commit.complete, self._ledger.resumed_step)
@@ -358,8 +398,9 @@ class Coordinator:
             cause, attempt.reports.get(attempt.members[0]), self._now - attempt.began, step
         )
         # With no restarts and no spare in a lost node's place, a script is never run twice.
+        is_wanted = self._spec.recovers or cause.kind == "request"
         is_fatal = cause.kind == "launch" or not (
-            self._spec.recovers or attempt.dropped or verdict.is_replaced or self._halt
+            is_wanted or attempt.dropped or verdict.is_replaced or self._halt
         )
         # Where any agent may come, one may yet replace a node that is of no use.
         refusal = self._refusal(attempt, mark) or verdict.hopeless * bool(self._rendezvous.agents)
@@ -394,6 +435,7 @@ class Coordinator:
         roster = self._roster
         lost, dropped = roster.lost_node_ranks(), self._bad_nodes.saved.dropped
         self._standing = do.Finish(cause, last, verdict, roster.speaker(), lost, dropped)
+        self._chronicle.end(cause, self._now)
         self._save()
         self._send(self._standing)
 
@@ -414,17 +456,77 @@ class Coordinator:
             history=self._history,
             blame=self._bad_nodes.saved,
             longest_pause=self._watch.hangs.longest_pause,
+            last_cause=self._last_cause,
+            has_ended=self._chronicle.has_ended,
         )
         self._decisions.append(summary)
+
+    # For the owner
+
+    def abandon(self) -> list[do.Decision]:
+        """Call it before resigning. If the job cannot go on, no successor may live to say so."""
+        if (end := self._departure) and not self._chronicle.has_ended:
+            if attempt := self._attempt:
+                self._chronicle.end_attempt(attempt, attempt.cause, self._now)
+            self._chronicle.end(end, self._now)
+            self._save()
+        return self._take_decisions()
+
+    def _steer(self) -> None:
+        steering, finish = self._steering, self.finish
+        if self._attempt and any(request.action == "report" for request in steering.open):
+            self._chronicle.note_progress(self._now, is_wanted=True)
+            self._publish()  # before the answer, on which the asker reads the record
+        if steering.open:
+            how = finish.cause.summary if finish and finish.cause else "it has succeeded"
+            end, now = f"the job has ended: {how}" * bool(finish), self._now
+            moment = Moment(
+                now, self._epoch + now, self._attempt, self._number, not self._unstarted, end
+            )
+            steering.advance(moment, self._status)
+        while steering.outbox:
+            self._pass_on(*steering.outbox.pop(0))
+
+    def _publish(self) -> None:
+        events, self._chronicle.outbox = self._chronicle.outbox, []
+        self._decisions += events
+        is_due = self._now >= self._status_due and not self.finish
+        if self._spec.metrics_file and (events or is_due):
+            self._status_due = self._now + _STATUS_EVERY
+            self._decisions.append(self._status())
+
+    def _status(self, ranks: Mapping[str, tuple[RankState, ...]] = {}) -> Status:
+        attempt, roster, work = self._attempt, self._roster, self._chronicle.work
+        phase = ("stopping" if attempt.cause else "running") if attempt else "forming"
+        end, members = self.finish, set(self._members or roster.agents)
+        nodes = (
+            NodeState(joined.host, roster.state_of(agent, members), ranks.get(agent, ()))
+            for agent, joined in roster.agents.items()
+        )
+        return Status(
+            phase="ended" if end else phase,
+            attempt=self._number,
+            restarts=self._budget.restarts,
+            restarts_left=self._budget.left(self._now),
+            last_cause=self._last_cause,
+            quiet_for=max(self._epoch + self._now - work.moved, 0) if work.basis else None,
+            step=work.step,
+            nodes=tuple(nodes),
+            exit_status=end and (end.cause.status if end.cause else 0),
+        )
+
+    # Sending
 
     def _tell_of_nodes(self) -> None:
         for alert in self._bad_nodes.news(self._members):
             self._pass_on(alert)
 
     def _pass_on(self, command: do.Command, agent: str = "") -> None:
-        if isinstance(command, do.Stacks) and not agent:
+        if isinstance(command, do.Stacks | Answer) and not agent:
             self._decisions.append(command)
         elif isinstance(command, do.Alert):
+            event, text, _, host, rank, _ = command
+            self._chronicle.note(event, self._now, text, host=host, rank=rank)
             self._send(command._replace(speaker=self._roster.speaker()))
         else:
             self._send(command, agent)

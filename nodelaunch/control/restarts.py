@@ -42,13 +42,17 @@ class Budget(NamedTuple):
     restarts: int = 0
     failures: tuple[Failure, ...] = ()  # those that were followed by a restart
 
+    def left(self, now: float) -> int:
+        window = self.spec.restart_window
+        used = sum(f.time > now - window for f in self.failures) if window else self.restarts
+        return max(self.spec.restarts - used, 0)
+
     def refusal(self, cause: Cause, now: float, fingerprint: str = "") -> str:
         """Why this failure ends the job; empty if it does not."""
         spec, window = self.spec, self.spec.restart_window
         if cause.status in (spec.no_restart_codes or ()):
             return f"status {cause.status} is one of --no_restart_codes"
-        used = sum(f.time > now - window for f in self.failures) if window else self.restarts
-        if used >= spec.restarts:
+        if not self.left(now):
             period = f" within {window:g} s" if window else ""
             return f"--max_restarts allows {counted(spec.restarts, 'restart')}{period}"
         earlier = [failure.fingerprint for failure in self.failures[1 - _FUTILE :]]

@@ -103,9 +103,16 @@ class Roster:
         count = min(count, self._rendezvous.max_nodes) // unit * unit
         return count if count >= self._rendezvous.min_nodes else 0
 
-    def size_without(self, agent: str = "") -> int:
-        """That the job can have without the dropped agents, and without this one."""
-        return self.usable(sum(a != agent and a not in self._dropped for a in self.fit()))
+    def size_without(self, *agents: str) -> int:
+        """That the job can have without the dropped agents, and without these."""
+        return self.usable(sum(a not in agents and a not in self._dropped for a in self.fit()))
+
+    def state_of(self, agent: str, members: Collection[str]) -> str:
+        if agent in self.lost or agent in self.gone:
+            return "lost"
+        if agent in self.unfit:
+            return "unfit"
+        return "member" if agent in members else "dropped" if agent in self._dropped else "spare"
 
     def owners(self, members: Sequence[str]) -> dict[int, str]:
         """Each rank's agent."""

@@ -14,7 +14,12 @@ class Answer(NamedTuple):
     problem: str = ""  # in one line; empty if it exited with 0
 
 
-def ask(command: Sequence[str], environ: Mapping[str, str], timeout: float | None = 60) -> Answer:
+def ask(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    timeout: float | None = 60,
+    errors: str = "replace",
+) -> Answer:
     """It blocks, and never raises."""
     import subprocess  # here, as a plain start asks nothing
 
@@ -24,7 +29,7 @@ def ask(command: Sequence[str], environ: Mapping[str, str], timeout: float | Non
             env=environ,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            errors="replace",
+            errors=errors,
             timeout=timeout,
         )
     except OSError as error:

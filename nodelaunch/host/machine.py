@@ -28,14 +28,14 @@ def read_machine(environ: Mapping[str, str], binding: bool = False) -> Machine:
         gpus=read_gpus(root, environ),
         allocation=read_allocation(environ),
         cpu_quota=quota if quota and quota < cpus else None,
-        torch_version=_read_torch_version(environ),
+        torch=_read_torch_version(environ),
     )
     if not binding:
         return machine
     return machine._replace(topology=read_topology(root), numactl=_try_numactl(environ))
 
 
-def _read_torch_version(environ: Mapping[str, str]) -> tuple[int, ...]:
+def _read_torch_version(environ: Mapping[str, str]) -> str:
     """From its files, as importing it takes seconds."""
     folders = sys.path[1:]
     if python := environ.get("PYTHON_EXEC"):
@@ -43,9 +43,9 @@ def _read_torch_version(environ: Mapping[str, str]) -> tuple[int, ...]:
         folders = [f"{lib}/{name}/site-packages" for name in list_folder(lib) if "python" in name]
     for folder in filter(None, (*environ.get("PYTHONPATH", "").split(":"), *folders)):
         text = read_text(f"{folder}/torch/version.py")
-        if text and (found := re.search(r"""(?m)^__version__ = ['"](\d+)\.(\d+)""", text)):
-            return int(found[1]), int(found[2])
-    return ()
+        if text and (found := re.search(r"""(?m)^__version__ = ['"](\d+\.\d+[\w.+]*)""", text)):
+            return found[1]
+    return ""
 
 
 def _try_numactl(environ: Mapping[str, str]) -> Numactl:

@@ -82,7 +82,7 @@ def make_folders(folder: str, environ: Mapping[str, str]) -> None:
     """The job's own, and that of the records: before anything starts that could then be lost."""
     try:
         make_private(records_folder(environ))
-        os.makedirs(folder, 0o700)
+        os.makedirs(folder, 0o755)  # others may read as the umask allows, but never steer the job
     except OSError as error:
         problem = f"cannot make {quoted(error.filename, 300)} ({error.strerror})"
         raise LaunchError(f"{problem}; see --job_dir and XDG_STATE_HOME") from None

@@ -15,26 +15,32 @@ from nodelaunch.config.values import is_one_line
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.allocation import slurm_version
 from nodelaunch.host.environment import expand_home
+from nodelaunch.host.git import find_repository, read_commit
 from nodelaunch.host.programs import check_script, which
 from nodelaunch.host.typedfile import read_typed_file
+from nodelaunch.jobs.codecopy import plan_copy
 from nodelaunch.jobs.records import Record, make_folders, name_job_folder
+from nodelaunch.plan.envfile import match_patterns
+from nodelaunch.report.runrecord import JOB_RECORD, VERSION
 from nodelaunch.slurm.commands import Refused, sbatch
 from nodelaunch.slurm.script import job_name, render
 from nodelaunch.slurm.steps import Site
-from nodelaunch.system.files import remove_folder
+from nodelaunch.system.files import remove_folder, write_json
 from nodelaunch.wording import quoted
 
 
-def script_if_dry(spec: SubmitSpec) -> str | None:
+def script_if_dry(spec: SubmitSpec, environ: Mapping[str, str]) -> str | None:
     """The script, if the flags or the job file ask for nothing more."""
-    spec, roles = _with_job_file(spec)
+    spec, roles = _with_job_file(spec, environ)
     if not (spec.script_only or spec.dry_run):
         return None
+    if spec.copy_code:
+        raise LaunchError("--copy_code needs a job folder, which a dry run does not make; drop one")
     return render(spec, _site(spec), roles, has_folder=False)
 
 
 def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
-    spec, roles = _with_job_file(spec)
+    spec, roles = _with_job_file(spec, environ)
     if spec.runs_file and not (roles or spec.container or spec.setup):
         check_script(spec.words[0], environ)  # now, and not after hours in the queue
     if not which("sbatch", environ):
@@ -50,13 +56,21 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
             f"{found[0]}.{found[1]:02}; submit each role as a job of its own, with --only"
         )
     site = _site(spec)
+    if copy := plan_copy(spec, site.folder, environ) if spec.copy_code else None:
+        spec, site = copy.adapt(spec, environ), site._replace(workdir=copy.workdir)
     script = render(spec, site, roles)
     make_folders(site.folder, environ)
-    with open(f"{site.folder}/job.sbatch", "wb") as file:
-        file.write(os.fsencode(script))
     try:
-        id = sbatch(file.name, script, environ)
-    except Refused:
+        if copy:
+            copy.make()
+        _note_submission(spec, site.folder, environ)
+        # Private, as it holds the values of --env.
+        with open(
+            os.open(f"{site.folder}/job.sbatch", os.O_WRONLY | os.O_CREAT, 0o600), "wb"
+        ) as file:
+            file.write(os.fsencode(script))
+        id = sbatch(f"{site.folder}/job.sbatch", script, environ)
+    except (Refused, OSError):
         remove_folder(site.folder)
         raise
     record = Record("slurm", id, job_name(spec), site.folder, time.time(), spec.array or ())
@@ -70,6 +84,23 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
     return record
 
 
+def _note_submission(spec: SubmitSpec, folder: str, environ: Mapping[str, str]) -> None:
+    """The first line of the job record. Each task of an array starts its own from it."""
+    root = find_repository(os.getcwd())
+    commit, dirty = (read_commit(root, environ) if root else None) or (None, None)
+    fields = {"commit": commit, "dirty": dirty, "copy": spec.copy_code or None}
+    event = {"version": VERSION, "event": "submitted", "time": time.time(), **fields}
+    write_json(f"{folder}/{JOB_RECORD}", event)
+
+
+def _with_patterns_matched(spec: SubmitSpec, environ: Mapping[str, str]) -> SubmitSpec:
+    texts = [
+        name if value is None else f"{name}={value}"
+        for name, value in match_patterns(spec.env, environ)
+    ]
+    return SubmitSpec({**spec.given, "env": texts}, spec.words) if spec.env else spec
+
+
 def _site(spec: SubmitSpec) -> Site:
     folder = name_job_folder(spec.job_dir, job_name(spec))
     if "\\" in folder or not is_one_line(folder):
@@ -77,13 +108,13 @@ def _site(spec: SubmitSpec) -> Site:
     return Site(os.getcwd(), sys.executable, os.path.dirname(nodelaunch.__file__), folder)
 
 
-def _with_job_file(spec: SubmitSpec) -> tuple[SubmitSpec, list[Role]]:
+def _with_job_file(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, list[Role]]:
     spec.check()
     path = spec.words[0]
     if not spec.is_job_file:
         if spec.only:
             raise LaunchError("--only picks a role of a job file, such as job.toml; drop it")
-        return expand_home(spec), []
+        return _with_patterns_matched(expand_home(spec), environ), []
     if spec.words[1:]:
         raise LaunchError(f"a job file takes no arguments; put {quoted(spec.words[1])} before it")
     flags, roles = parse_job_file(read_typed_file(path, "job file"), path)
@@ -99,4 +130,4 @@ def _with_job_file(spec: SubmitSpec) -> tuple[SubmitSpec, list[Role]]:
             raise LaunchError(
                 f"--only: expected one of {', '.join(names)}, got {quoted(spec.only)}"
             )
-    return spec, place(roles, spec.nodes, spec.gpus)
+    return _with_patterns_matched(spec, environ), place(roles, spec.nodes, spec.gpus)

@@ -30,6 +30,7 @@ class LiveJob(NamedTuple):
     tag: int | None  # see kernel.tag_descendants
     launchers: tuple[Process, ...]  # the front, then the supervisor
     ranks: tuple[LiveRank, ...] = ()
+    record: str = ""  # the folder of its job record, if it is in the foreground and takes requests
 
     @property
     def is_running(self) -> bool:
@@ -63,7 +64,7 @@ def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
                 launchers = tuple(Process(*identity) for identity in fields["launchers"])
                 ranks = tuple(LiveRank(*rank) for rank in fields["ranks"])
                 described = (fields["id"], f"{root}/{name}", fields["script"], fields["tag"])
-                jobs.append(LiveJob(*described, launchers, ranks))
+                jobs.append(LiveJob(*described, launchers, ranks, fields.get("record", "")))
     return jobs
 
 

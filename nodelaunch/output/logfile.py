@@ -23,6 +23,14 @@ def make_log_folder(path: str, flag: str) -> None:
         ) from None
 
 
+def check_metrics_file(path: str) -> None:
+    if os.path.isdir(path):
+        raise LaunchError(
+            f"--metrics_file: {quoted(path, 300)} is a folder; name a .prom file in it"
+        )
+    make_log_folder(os.path.dirname(path) or ".", "--metrics_file")
+
+
 class LogFile:
     """At `max_size` bytes, the file becomes NAME.1, then NAME.2, and a new one starts."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from nodelaunch.output.console import PATIENCE, Console
 from nodelaunch.output.logfile import LogFile
@@ -12,6 +13,7 @@ from nodelaunch.system.disk import Disk
 from nodelaunch.system.loop import Loop
 from nodelaunch.system.signals import Signals
 
+T = TypeVar("T")
 _BACKLOG = 8 << 20  # beyond this, the ranks wait for a disk that moves
 _FROZEN_AFTER = 10.0
 _LAST_WAIT = 30.0
@@ -59,6 +61,10 @@ class LogWriter:
             return None
 
         self._disk.submit(attempt, lambda error: self._complain(path, error))
+
+    def read(self, work: Callable[[], T], then: Callable[[T], object]) -> None:
+        """`work` must not raise."""
+        self._disk.submit(work, then)
 
     def finish(self, signals: Signals) -> None:
         while self._disk.pending:

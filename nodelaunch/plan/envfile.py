@@ -76,17 +76,39 @@ def gather_settings(
     settings = [Setting(n, v) for n, v in environ.items() if n.startswith(PREFIXES) and wanted(n)]
     from_files = [setting for setting in from_files if wanted(setting.name)]
     settings += from_files
-    for name, value in spec.env:
+    named = match_patterns(spec.env, environ)
+    for name, value in named:
         if value is None and name not in environ:
             raise LaunchError(f"--env {name}: it is not set here; write --env {name}=VALUE")
         settings.append(Setting(name, environ[name] if value is None else value))
     overridden = [
         name
         for name, value, _ in {setting.name: setting for setting in from_files}.values()
-        if environ.get(name, value) != value and name not in value and name not in dict(spec.env)
+        if environ.get(name, value) != value and name not in value and name not in dict(named)
     ]
     warning = f"the env file overrides the current value of {', '.join(overridden[:10])}"
-    return settings, [warning] if overridden else []
+    idle = [name for name, _ in spec.env if not match_patterns([(name, None)], environ)]
+    unmatched = [f"--env {pattern} matches no variable" for pattern in idle]
+    return settings, [warning] * bool(overridden) + unmatched
+
+
+def match_patterns(
+    given: Iterable[tuple[str, str | None]], environ: Mapping[str, str]
+) -> list[tuple[str, str | None]]:
+    """--env's values, with the names that each pattern matches in its place."""
+    unfit = f"{OF_A_RANK}|{_OF_A_LOGIN}"
+    fit = [
+        n
+        for n in sorted(environ)
+        if n.isascii() and n.isidentifier() and not re.fullmatch(unfit, n)
+    ]
+    return [
+        (name, value)
+        for wanted, value in given
+        for name in (
+            [wanted] if wanted.isidentifier() else (n for n in fit if fnmatchcase(n, wanted))
+        )
+    ]
 
 
 def apply_settings(environ: Mapping[str, str], settings: Iterable[Setting]) -> dict[str, str]:

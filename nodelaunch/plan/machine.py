@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -58,7 +59,11 @@ class Machine(NamedTuple):
     uneven_gpus: bool = False  # among the nodes of its Slurm job, which then needs a rendezvous
     allocation: Allocation = Allocation()
     cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
-    torch_version: tuple[int, ...] = ()  # of the ranks' interpreter; empty if none was found
+    torch: str = ""  # its version, for the ranks' interpreter; empty if none was found
+
+    @property
+    def torch_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall("[0-9]+", self.torch)[:2]))
 
 
 def is_loopback(address: str) -> bool:

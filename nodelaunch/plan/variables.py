@@ -8,6 +8,8 @@ from nodelaunch.plan.world import World
 
 # A batch script or a detached run tells its agents where to leave their results.
 RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
+# And where the job record and, with no --log_dir, the ranks' logs belong.
+JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"
 # A batch script tells them which signal the ranks get when the agents get SIGWINCH.
 WARNING_VARIABLE = "NODELAUNCH_WARNING"
 # And where its log is, which they write to themselves once srun has been lost.
@@ -18,7 +20,7 @@ TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB_LOG|WARNING|TRACER)"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB_FOLDER|JOB_LOG|WARNING|TRACER)"
 )
 # What may differ from one attempt to the next, for the same local rank.
 OF_AN_ATTEMPT = (

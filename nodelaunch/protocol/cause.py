@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Cause(NamedTuple):
-    kind: str  # "rank", "hang", "straggler", "signal", "membership" or "launch"
+    kind: str  # "rank", "hang", "straggler", "signal", "request", "membership" or "launch"
     status: int
     summary: str
     time: float  # for people to read: the hosts' clocks need not agree, so it orders nothing

@@ -6,7 +6,7 @@ import json
 from types import ModuleType
 from typing import Any
 
-from nodelaunch.protocol import commands, events, evidence, snapshots
+from nodelaunch.protocol import commands, events, evidence, operating, snapshots
 
 VERSION = 3  # raise it when two installs could no longer work together
 
@@ -29,7 +29,7 @@ class Decoder:
     def __init__(self, *more: ModuleType) -> None:
         found = [
             v
-            for module in (commands, events, evidence, snapshots, *more)
+            for module in (commands, events, evidence, operating, snapshots, *more)
             for v in vars(module).values()
         ]
         self._kinds = {v.__name__.lower(): v for v in found if hasattr(v, "_field_defaults")}

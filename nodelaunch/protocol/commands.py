@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.operating import Answer, News, Survey
 from nodelaunch.protocol.snapshots import Commit, History, Resume
 
 
@@ -83,6 +84,7 @@ class Dropped(NamedTuple):
     likeness: str = ""  # of the failure that would clear it, were it to come again
     is_sick: bool = False  # by its own checkup
     is_used: bool | None = None  # all the same, in the latest attempt; None before the next
+    is_drained: bool = False  # by the owner
 
 
 class Signal(NamedTuple):
@@ -102,7 +104,7 @@ class Finish(NamedTuple):
     dropped: tuple[Dropped, ...] = ()
 
 
-Watching = Collect | Examine | Stacks | Alert
+Watching = Collect | Examine | Stacks | Alert | Survey | Answer
 Command = Heartbeat | Prepare | Start | Stop | Watching | Signal | Refuse | Finish | Resume | Commit
 
 
@@ -148,6 +150,8 @@ class Summary(NamedTuple):
     history: History = History()
     blame: Blame = Blame()
     longest_pause: float = 0.0
+    last_cause: str = ""
+    has_ended: bool = False  # as far as the job record goes
 
 
 class Notice(NamedTuple):
@@ -157,4 +161,4 @@ class Notice(NamedTuple):
     text: str
 
 
-Decision = Order | Summary | Notice | Stacks
+Decision = Order | Summary | Notice | Stacks | Answer | News

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Group, Progress, Stack, Symptom
+from nodelaunch.protocol.operating import Asked, Surveyed, Work
 from nodelaunch.protocol.snapshots import Offered, Saved
 
 
@@ -17,6 +18,7 @@ class Joined(NamedTuple):
     address: str = ""  # its own
     endpoint_address: str = ""  # the rendezvous endpoint's, as this host resolves it
     first_rank: int = 0  # unless the coordinator assigns it
+    versions: str = ""  # of Python and torch
 
 
 class Ready(NamedTuple):
@@ -64,10 +66,13 @@ class Stopped(NamedTuple):
     last_line: str = ""  # a digest of what the ranks printed last
     is_counting: bool = False  # that line seems to number the steps
     collectives: int = 0  # that have finished
+    work: Work = Work()
 
 
 class Beat(NamedTuple):
     progress: Progress | None = None
+    attempt: int = -1
+    work: Work | None = None  # of that attempt
 
 
 class Collected(NamedTuple):
@@ -99,7 +104,7 @@ class Exited(NamedTuple):
 
 State = Ready | Unfit | Started | Stopping | Stopped  # each supersedes those before it
 Watched = Beat | Collected | Examined | StacksAsked
-AgentEvent = Joined | State | Watched | Leaving | Exited | Offered | Saved
+AgentEvent = Joined | State | Watched | Leaving | Exited | Offered | Saved | Asked | Surveyed
 
 
 class Report(NamedTuple):
@@ -133,4 +138,4 @@ class SignalAsked(NamedTuple):
     signal: int
 
 
-Event = Report | Tick | Heard | LinkLost | StopAsked | SignalAsked | StacksAsked
+Event = Report | Tick | Heard | LinkLost | StopAsked | SignalAsked | StacksAsked | Asked

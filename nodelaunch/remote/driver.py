@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import time
 from collections import deque
 from collections.abc import Mapping
 
-from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.coordinator import Coordinator
 from nodelaunch.errors import LAUNCH_FAILED
+from nodelaunch.monitors.live import LiveJob
 from nodelaunch.monitors.stackrequests import answer_request, take_requests
+from nodelaunch.operating.recorder import Recorder
+from nodelaunch.operating.requests import Requests
 from nodelaunch.plan.rendezvous import is_open_to_others, under_driver
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.operating import Answer, Asked, JobEvent, Status
 from nodelaunch.protocol.snapshots import Resume
 from nodelaunch.remote.fleet import Fleet, Peer
+from nodelaunch.remote.inputs import Launch
 from nodelaunch.remote.observer import Observer
 from nodelaunch.remote.relay import Relay
 from nodelaunch.report.hosts import name_hosts
@@ -28,14 +34,10 @@ from nodelaunch.transport.messages import Go
 
 class Driver:
     def __init__(
-        self, spec: RunSpec, agent: Spec, fleet: Fleet, runtime: Runtime, folder: str
+        self, launch: Launch, agent: Spec, fleet: Fleet, runtime: Runtime, live: LiveJob
     ) -> None:
-        self._fleet, self._runtime, self._console, self._folder = (
-            fleet,
-            runtime,
-            runtime.console,
-            folder,
-        )
+        spec, self._folder = launch.spec, live.folder
+        self._fleet, self._runtime, self._console = fleet, runtime, runtime.console
         self._relay, self._narrator = Relay(spec, fleet, runtime.console), Narrator(spec)
         rendezvous = under_driver(agent, len(fleet.peers), spec.lost_timeout)
         self._beat = rendezvous.beat
@@ -49,6 +51,11 @@ class Driver:
         self._succeeded: set[Peer] = set()  # in this attempt
         self._attempt = 0
         self._said: deque[str] = deque(maxlen=256)
+        self._requests = Requests(runtime, self._on_asked)
+        record = ""
+        if isinstance(self._coordinator, Coordinator):
+            record = self._take_requests(launch, live)
+        self._recorder = Recorder(spec, live.id, record, runtime, launch.secrets)
 
     def run(self) -> Cause | None:
         fleet, events, signals = self._fleet, self._events, self._runtime.signals
@@ -68,7 +75,29 @@ class Driver:
                 self._handle(events.popleft())
         lost = {p.name: "" if p in self._exits else p.closed or "silent" for p in fleet.peers}
         fleet.close(patience=0 if any(lost.values()) else 5)
+        self._recorder.finish()
         return self._report(lost)
+
+    def _take_requests(self, launch: Launch, live: LiveJob) -> str:
+        """Returns the folder for the job record, if there is a lasting one."""
+        spec, folder = launch.spec, launch.job_folder
+        if folder:
+            self._requests.poll(folder)
+            return folder
+        if spec.log_dir and spec.log_dir != os.devnull:
+            # Hidden, as programs take each folder there for a node's.
+            name = f".{(spec.rdzv_id or live.id).replace('/', '-')}_driver"
+            path = os.path.abspath(os.path.join(spec.workdir or "", spec.log_dir, name))
+            with contextlib.suppress(OSError):  # it may exist on the hosts alone
+                os.makedirs(path, exist_ok=True)
+                folder = path
+        self._requests.listen(live.folder)
+        live._replace(record=folder or live.folder).save()
+        return folder
+
+    def _on_asked(self, asked: Asked) -> None:
+        self._recorder.write_to(self._folder)
+        self._events.append(asked)
 
     def _tick(self) -> None:
         self._runtime.loop.after(self._beat, self._tick)
@@ -113,6 +142,10 @@ class Driver:
                     self._console.tell(decision)
                 case do.Stacks(text):
                     answer_request(self._folder, text)
+                case Answer():
+                    self._requests.answer(decision)
+                case JobEvent() | Status():
+                    self._recorder.take(decision)
 
     def _say(self, peer: Peer, level: str, text: str) -> None:
         """Every host says much the same, so one speaks for all."""

@@ -26,6 +26,12 @@ class Launch(NamedTuple):
     settings: Sequence[Setting]  # the variables that go to each host
     environ: Mapping[str, str]
     on_start: Callable[[], object] = lambda: None  # called once nothing can refuse the job any more
+    job_folder: str = ""  # of a detached job
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The variables whose values must not be shown."""
+        return {**self.environ, **{setting.name: setting.value for setting in self.settings}}
 
 
 def find_hosts(spec: RunSpec, environ: Mapping[str, str]) -> list[Host]:

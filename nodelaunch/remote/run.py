@@ -9,6 +9,7 @@ from nodelaunch.agent.results import leave_result
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
 from nodelaunch.monitors.live import LiveJob, make_live_folder, name_live_folder
+from nodelaunch.output.logfile import check_metrics_file
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.remote.driver import Driver
 from nodelaunch.remote.fleet import Fleet
@@ -26,12 +27,14 @@ def run_fleet(launch: Launch) -> int:
     if not which(program := PROGRAMS[spec.launcher], environ):
         problem = f"--launcher {spec.launcher} needs {program}, which is not on PATH"
         raise LaunchError(f"{problem}; install it, or choose another launcher", NOT_FOUND)
+    if spec.metrics_file and not spec.dry_run:
+        check_metrics_file(spec.metrics_file)
     id = os.urandom(4).hex()
     folder = name_live_folder(environ, id)
 
     def drive(runtime: Runtime) -> int:
-        LiveJob(id, folder, spec.words[0], None, runtime.launchers).save()
-        cause = _drive(launch, runtime, id, folder)
+        (live := LiveJob(id, folder, spec.words[0], None, runtime.launchers)).save()
+        cause = _drive(launch, runtime, live)
         leave_result(runtime.writer, environ, cause)
         runtime.writer.finish(runtime.signals)
         return cause.status if cause else 0
@@ -44,15 +47,14 @@ def run_fleet(launch: Launch) -> int:
             fix = "name another folder in NODELAUNCH_STATE_DIR"
             raise LaunchError(f"{problem}; {fix}", LAUNCH_FAILED) from None
         undo.callback(remove_folder, folder)
-        secrets = {**environ, **{setting.name: setting.value for setting in launch.settings}}
-        return run_with_runtime(drive, spec, secrets, undo)
+        return run_with_runtime(drive, spec, launch.secrets, undo)
 
 
-def _drive(launch: Launch, runtime: Runtime, id: str, folder: str) -> Cause | None:
+def _drive(launch: Launch, runtime: Runtime, live: LiveJob) -> Cause | None:
     spec, console, signals = launch.spec, runtime.console, runtime.signals
-    fleet = Fleet(launch, runtime, folder)
+    fleet = Fleet(launch, runtime, live.folder)
     try:
-        agent, plans = Preflight(spec, fleet, runtime).run(id, launch)
+        agent, plans = Preflight(spec, fleet, runtime).run(live.id, launch)
     except (LaunchError, Stopped, OSError) as error:
         status = error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
         refusal = signals.stop or Cause.now("launch", status, str(error))
@@ -68,4 +70,4 @@ def _drive(launch: Launch, runtime: Runtime, id: str, folder: str) -> Cause | No
     ranks_in_all = counted(sum(plan.size for plan in plans), "rank")
     console.info(f"{ranks_in_all} on {counted(len(plans), 'host')}, by {spec.launcher}")
     launch.on_start()
-    return Driver(spec, agent, fleet, runtime, folder).run()
+    return Driver(launch, agent, fleet, runtime, live).run()

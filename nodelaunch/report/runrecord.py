@@ -1,4 +1,4 @@
-"""The fields of events.jsonl and result.json. docs/api.md describes them.
+"""The fields of job.jsonl, events.jsonl and result.json. docs/api.md describes them.
 
 Fields may be added. Changing or removing one needs a new VERSION.
 """
@@ -9,9 +9,12 @@ from collections.abc import Sequence
 
 from nodelaunch.plan.ranks import Plan, RankPlan
 from nodelaunch.protocol.cause import Cause
+from nodelaunch.protocol.operating import JobEvent
 from nodelaunch.report.outcome import Outcome, RankEnd, signal_name, status_of
 
 VERSION = 1
+JOB_RECORD, RUN_RECORD = "job.jsonl", "events.jsonl"
+RANK_LOGS = "logs"  # in a job folder
 
 Fields = dict[str, object]
 
@@ -53,6 +56,13 @@ def end_fields(end: RankEnd) -> Fields:
 
 def cause_fields(cause: Cause | None) -> Fields | None:
     return cause._asdict() if cause else None
+
+
+def job_event_fields(event: JobEvent) -> Fields:
+    fields = {name: value for name, value in event._asdict().items() if value is not None}
+    if event.event.endswith("end"):
+        fields["cause"] = cause_fields(event.cause)
+    return fields | ({"work": event.work._asdict()} if event.work else {})
 
 
 def result_fields(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import signal
+import sys
 import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.config.ranges import format_ranges, name_ranks
 from nodelaunch.config.spec import Spec
 from nodelaunch.host.processes import Process
+from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.blame import failed_by_itself, lost_peer
@@ -26,10 +28,15 @@ def describe_world(plan: Plan) -> str:
     return f"{ranks} of {world.size} on {world.host}{origin}, master {master}"
 
 
+def describe_versions(machine: Machine) -> str:
+    python = "Python {}.{}.{}".format(*sys.version_info)
+    python = f"Python at {other}" if (other := machine.environ.get("PYTHON_EXEC")) else python
+    return f"{python}, " + (f"torch {machine.torch}" if machine.torch else "no torch")
+
+
 def describe_idle_flags(spec: Spec, plan: Plan) -> list[str]:
-    return [
-        f"{flag} has no effect on this job" for flag in spec.idle_flags(plan.world.has_rendezvous)
-    ]
+    idle = spec.idle_flags(plan.world.has_rendezvous, bool(plan.attempt.log_folder))
+    return [f"{flag} has no effect on this job" for flag in idle]
 
 
 def describe_start(spec: Spec, plan: Plan, environ: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from nodelaunch.config.roles import Role
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.config.values import is_one_line
-from nodelaunch.plan.variables import JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
@@ -22,7 +22,7 @@ _BEGIN = """\
 nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
 # The last task of an array has the array's own id, which would name all of its tasks.
 nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-mkdir -p "$nl_results"
+mkdir -p "$nl_results" && chmod go-w "$nl_results"
 nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
 rm -rf "$nl_results"/{status,released,sick,ended,addresses,rendezvous,result-*.json} # of a past run
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
@@ -32,7 +32,17 @@ fail() { # STATUS CAUSE, with no quotes in CAUSE
         "$1" "$2" -1 >"$nl_results/result-0-script.json"
     finish "$1"
 }
-((${SLURM_RESTART_COUNT:-0} <= nl_requeues)) || fail 125 "requeued more than $nl_requeues times"
+record() { # EVENT FIELDS
+    printf '{"version": 1, "event": "%s", "time": %s, %s}\\n' "$1" "$(date +%s.%6N)" "$2" \\
+        >>"$nl_results/job.jsonl"
+}
+[[ -e $nl_results/job.jsonl ]] || cp "$nl_folder/job.jsonl" "$nl_results" 2>/dev/null
+record allocated "\\"requeues\\": ${SLURM_RESTART_COUNT:-0}"
+nl_timed=$(grep -c '^{[^{]*"reason": "time limit"' "$nl_results/job.jsonl")
+nl_failed=$((${SLURM_RESTART_COUNT:-0} - nl_timed))
+((nl_failed <= nl_failure_requeues)) ||
+    fail 125 "requeued more than $nl_failure_requeues times after a failure; see --failure_requeues"
+mkdir -m 700 "$nl_results/rendezvous"
 """
 _SIGNALS = """\
 # Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
@@ -54,11 +64,17 @@ exclude_bad_nodes() { # Slurm takes this only for a job that is back in the queu
     scontrol update JobId="$nl_job" ExcNodeList="${before:+$before,}${nodes[*]##*/}" 2>/dev/null
 }
 requeue_if_due() { # STATUS
-    [[ ($nl_warned || -e $nl_results/sick) && ! -e $nl_results/stopped ]] || return 0
-    ((${SLURM_RESTART_COUNT:-0} < nl_requeues)) || return 0
+    local reason=''
+    if [[ $nl_warned ]] && ((nl_timed < nl_requeues)); then
+        reason='time limit'
+    elif [[ -e $nl_results/sick ]] && ((nl_failed < nl_failure_requeues)); then
+        reason='sick node'
+    fi
+    [[ $reason && ! -e $nl_results/stopped ]] || return 0
     echo "nodelaunch: returning to the queue" >&2
     trap '' TERM # the requeue sends it to every process
     scontrol requeue "$nl_job" || return 0
+    record requeued "\\"reason\\": \\"$reason\\""
     exclude_bad_nodes
     exit "$1"
 }
@@ -137,7 +153,8 @@ def render(
     parts = [
         "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
         f"nl_folder={shlex.quote(site.folder)}\n"
-        f"nl_requeues={spec.requeue} nl_patience={patience:g} nl_grace={int(spec.grace)}\n{_BEGIN}",
+        f"nl_requeues={spec.requeue} nl_failure_requeues={spec.most_failure_requeues}\n"
+        f"nl_patience={patience:g} nl_grace={int(spec.grace)}\n{_BEGIN}",
         _SIGNALS + traps,
         f"cd {shlex.quote(site.workdir)} || fail 125 'cannot enter the working directory'\n"
         + "".join(
@@ -146,9 +163,9 @@ def render(
         + f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
-        + f"{WARNING_VARIABLE}={warning}\n",
+        + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
-        f"{_STEPS}trap 'nl_requeues=0' TERM # cancelled, or Slurm does the requeueing itself\n",
+        f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",
         "".join(f"step {step}\n" for step in steps),
         _END,
         _after_roles(roles),
@@ -207,7 +224,8 @@ def _directives(
         "array": spec.array and spec.given["array"][-1],
         "output": has_folder and log,
         "open-mode": "append",
-        "requeue" if spec.requeue else "no-requeue": True,
+        "requeue": bool(spec.requeue or spec.failure_requeues),  # with neither, the site decides
+        "no-requeue": not (spec.requeue or spec.most_failure_requeues),
         "no-kill": bool(spec.spare_nodes or spec.is_elastic),
         "signal": warns and f"B:{spec.warning_signal or 'USR1'}@{spec.warning_time}",
     }

@@ -27,11 +27,15 @@ def is_ours(path: str) -> bool:
 
 
 def write_json(path: str, value: object) -> None:
+    write_whole(path, json.dumps(value) + "\n")
+
+
+def write_whole(path: str, text: str) -> None:
     """A reader sees the whole file or none."""
     partial = f"{path}.{os.getpid()}.partial"
     try:
-        with open(partial, "w") as file:
-            file.write(json.dumps(value) + "\n")
+        with open(partial, "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
         os.replace(partial, path)
     except OSError:
         with contextlib.suppress(OSError):

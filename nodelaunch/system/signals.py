@@ -58,6 +58,11 @@ class Signals:
         """When the job last stood still at the user's or the scheduler's wish."""
         return time.monotonic() if self.suspended else self._resumed_at
 
+    @property
+    def was_warned(self) -> bool:
+        """By the batch script, of the time limit."""
+        return bool(self._warned_at)
+
     def listen(
         self, on_stop: Callable[[Cause], object], on_signal: Callable[[int], object]
     ) -> None:

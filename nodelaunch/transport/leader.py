@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.coordinator import Coordinator
@@ -10,6 +11,7 @@ from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol.codec import encode
 from nodelaunch.protocol.commands import Decision, Notice, Order, Summary
 from nodelaunch.protocol.events import Event, Exited, Report, Tick
+from nodelaunch.protocol.operating import News
 from nodelaunch.transport.mailboxes import CoordinatorMailbox, decode
 from nodelaunch.transport.messages import Term
 from nodelaunch.transport.stores import Store
@@ -38,8 +40,8 @@ class Leader:
         if elections.get(f"{RESIGNED}/{last.number}"):
             self._handle(Report(last.agent, 1, Exited()))
 
-    def step(self, store: Store, elections: Store) -> list[Notice]:
-        """It can be called again after an error, and loses nothing."""
+    def step(self, store: Store, elections: Store, tell: Callable[[object], object]) -> None:
+        """It can be called again after an error, and loses nothing. `tell` reaches our agent."""
         is_due = (began := time.monotonic()) >= self._tick_due
         for report in self._mailbox.receive(store, with_beats=is_due):
             self._is_leaving |= report.agent == self._term.agent and type(report.event) is Exited
@@ -47,12 +49,18 @@ class Leader:
         if is_due:
             self._tick_due = time.monotonic() + self._beat
             self._handle(Tick())
+        if self._is_leaving:
+            self._unsent += self._coordinator.abandon()
         if summaries := [decision for decision in self._unsent if isinstance(decision, Summary)]:
             self._saved = summaries[-1]
             elections.set(f"summary/{self._term.number}", encode(self._saved))
             if elections.get(f"term/{self._term.number + 1}"):
                 self.end = RESIGNED
-                return []
+                return
+        for decision in self._unsent:  # first, as the orders may make our agent exit
+            if isinstance(decision, Notice | News):
+                tell(decision)
+        self._unsent = [each for each in self._unsent if isinstance(each, Order | Summary)]
         end = self._end()
         if end == "over" and self._saved.standing == self._coordinator.finish:
             elections.set(FINISHED, b"1")
@@ -63,8 +71,7 @@ class Leader:
             self._mailbox.send(store, (d for d in self._unsent if isinstance(d, Order)), end)
         else:  # reading every slot of a large job must leave the store time for the agents
             time.sleep(max(store.poll, min(2 * (time.monotonic() - began), self._beat / 2)))
-        decided, self._unsent, self.end = self._unsent, [], end
-        return [decision for decision in decided if isinstance(decision, Notice)]
+        self._unsent, self.end = [], end
 
     def _handle(self, event: Event) -> None:
         self._unsent += self._coordinator.handle(event, time.monotonic())

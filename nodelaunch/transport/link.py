@@ -9,8 +9,9 @@ from collections.abc import Callable
 from nodelaunch.control.coordinator import Coordinator
 from nodelaunch.protocol.commands import Decision, Order
 from nodelaunch.protocol.events import Beat, Event, Report, Tick
+from nodelaunch.protocol.operating import News
 
-OnOrder = Callable[[Order], object]
+OnOrder = Callable[[Order | News], object]  # news comes only where the coordinator runs
 
 
 class Link:
@@ -36,5 +37,5 @@ class DirectLink(Link):
         for event in events:
             self._decisions += self._coordinator.handle(event, time.monotonic())
         while self._decisions:  # a queue, as an order may lead straight to another report
-            if isinstance(decision := self._decisions.popleft(), Order):
+            if isinstance(decision := self._decisions.popleft(), Order | News):
                 self._on_order(decision)

@@ -98,8 +98,7 @@ class StoreClient:
         store = self._backend.for_term(term)
         elections = self._backend.for_elections() if term.host else store
         while self._term is term and not leader.end:
-            for notice in leader.step(store, elections):
-                self._tell(notice)
+            leader.step(store, elections, self._tell)
 
     def _send(self, term: Term, mailbox: AgentMailbox) -> None:
         backend = self._backend

@@ -12,6 +12,7 @@ from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.codec import encode
 from nodelaunch.protocol.commands import Notice, Order
 from nodelaunch.protocol.events import Report
+from nodelaunch.protocol.operating import JobEvent, Status
 from nodelaunch.report.lastwords import last_words
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.channel import LineReader
@@ -57,6 +58,8 @@ class StoreLink(Link):
         match message := decoder.decode(line):
             case Order():
                 self.trouble, self._is_needed = "", True
+                self._on_order(message)
+            case JobEvent() | Status():
                 self._on_order(message)
             case Notice():
                 self._runtime.console.tell(message)

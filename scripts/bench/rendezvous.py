@@ -123,7 +123,7 @@ def lead(nodes: int, port: int) -> None:
     store = TorchStore(TCPStore("localhost", port), "bench")
     leader = Leader(SPEC, light_terms(nodes), Term(1), store)
     while True:
-        leader.step(store, store)
+        leader.step(store, store, lambda news: None)
 
 
 def light_times(nodes: int, runs: int) -> list[float]:

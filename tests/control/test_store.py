@@ -50,7 +50,7 @@ def test_an_agents_traffic_does_not_grow_with_the_job(tmp_path):
         mailbox = join(own, 1, "first", nodes)
         for number in range(1, nodes):
             join(store, 1, f"n{number}", nodes)
-        Leader(SPEC, terms(nodes), Term(1), store).step(store, store)
+        Leader(SPEC, terms(nodes), Term(1), store).step(store, store, lambda news: None)
         assert starts(mailbox.receive(own))[0].place.size == 8 * nodes
         traffic.append(own.traffic)
     assert traffic[0]["calls"] == traffic[1]["calls"] < 5
@@ -65,7 +65,7 @@ def test_deposed_coordinator_starts_nothing(tmp_path):
     assert store.claim("term/2", encode(Term(2, "c"))) == encode(Term(2, "b"))
     new = Leader(SPEC, terms(1), Term(2, "b"), store)
     for leader in (old, new):
-        leader.step(store, store)
+        leader.step(store, store, lambda news: None)
     assert [len(starts(mailbox.receive(store))) for mailbox in mailboxes] == [0, 1]
     assert (old.end, new.end) == ("resigned", "")
 
@@ -74,5 +74,5 @@ def test_successor_does_not_start_an_attempt_twice(tmp_path):
     store = FolderStore(str(tmp_path), 1)
     for term in (1, 2):
         mailbox = join(store, term, "b", 1)
-        Leader(SPEC, terms(1), Term(term, "b"), store).step(store, store)
+        Leader(SPEC, terms(1), Term(term, "b"), store).step(store, store, lambda news: None)
         assert len(starts(mailbox.receive(store))) == (term == 1)

@@ -1,0 +1,83 @@
+"""nodelaunch report: what has happened to a job, and where its time went."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.cli.parsing import parse
+from nodelaunch.config.options import Group, Options
+from nodelaunch.config.values import nonempty
+from nodelaunch.errors import LaunchError
+from nodelaunch.jobs.asking import ask_status
+from nodelaunch.jobs.reading import Records, find_records
+from nodelaunch.jobs.states import ENDED, look
+from nodelaunch.jobs.targets import Target, find_target
+from nodelaunch.report import summary
+from nodelaunch.report.history import History, fold
+from nodelaunch.report.page import render_page
+from nodelaunch.system.files import write_whole
+from nodelaunch.wording import counted, quoted
+
+HELP = """
+usage: nodelaunch report JOB [--json] [--html FILE]
+
+Show a job's attempts, its causes of failure, its dropped nodes, and where its time went.
+JOB is an id, a name, a job's folder or a --log_dir. It may still be running.
+"""
+_flags = Group("Flags")
+
+
+class Flags(Options):
+    interleaved = True
+    json = _flags.switch("Print it as JSON.")
+    html = _flags.value("FILE", nonempty, None, "Write it as one page, with a timeline.")
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags = parse(Flags, argv, environ)
+    history = _read(find_target(flags.words, environ), environ)
+    if flags.html:
+        try:
+            write_whole(flags.html, render_page(history))
+        except OSError as error:
+            raise LaunchError(
+                f"--html: cannot write {quoted(flags.html, 300)} ({error.strerror})"
+            ) from None
+    if flags.json:
+        print(json.dumps(summary.as_json(history)))
+    else:
+        print(f"the report is in {flags.html}" if flags.html else summary.as_text(history))
+    return 0
+
+
+def _read(target: Target, environ: Mapping[str, str]) -> History:
+    job = look([target.entry], environ)[0] if target.entry else None
+    state = job.state if job else target.state(environ)
+    if state == "running":
+        ask_status([target], "report")
+    folder = target.folder
+    records = find_records(folder) if os.path.isdir(folder) else Records()
+    if not (job or records.job or records.nodes):
+        raise LaunchError(f"there is no record of a job in {folder}; name a job's --log_dir")
+    now = time.time() if state in ("running", "pending") else 0
+    history = fold(records.events(), now, is_queued=state == "pending")
+    history.id, history.name = target.id or history.id, target.name or history.name
+    if state not in ("", "unknown"):
+        history.state = state
+    if job and target.entry:
+        history.began = history.began or target.entry.record.submitted
+        history.ended = history.ended or history.began
+        history.status = job.status
+        history.cause = (history.cause or dict(job.cause or {}) or None) if job.status else None
+        if state in ENDED and not history.attempts:
+            history.notes.append(
+                "no attempt is on record: it ran none, has roles, or had an older nodelaunch"
+            )
+    if records.others and not target.live:
+        history.notes.append(
+            f"this folder holds {counted(records.others, 'other job')}; name a folder in it for one of those"
+        )
+    return history

@@ -1,0 +1,148 @@
+"""nodelaunch status: your jobs, and how the running ones are doing."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+
+from nodelaunch.cli import jobs
+from nodelaunch.cli.parsing import parse
+from nodelaunch.config.options import Group
+from nodelaunch.errors import LaunchError
+from nodelaunch.jobs.asking import ask_status
+from nodelaunch.jobs.entries import all_entries
+from nodelaunch.jobs.reading import find_records
+from nodelaunch.jobs.states import ENDED, Job, State, look
+from nodelaunch.jobs.targets import Target, find_target, find_targets, in_the_foreground, of_entry
+from nodelaunch.protocol.operating import Status
+from nodelaunch.report.history import fold
+from nodelaunch.report.status import COLUMNS, cells, rank_table, status_fields
+from nodelaunch.report.summary import details
+from nodelaunch.wording import printable, table
+
+HELP = """
+usage: nodelaunch status [JOB...]
+       nodelaunch status JOB --watch
+
+Show your jobs: how a running one is doing, and why one failed.
+JOB is an id, a name, a log folder, or a regular expression that matches whole names.
+"""
+_REFRESH = 2.0
+_SLURM_EVERY = 15.0
+
+
+class Flags(jobs.Flags):
+    watch = Group("Flags").switch(
+        "Keep showing its nodes and ranks, the odd ones first, until it ends."
+    )
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    flags = parse(Flags, argv, environ)
+    if flags.watch:
+        _watch(find_target(flags.words, environ, must_run=True), flags, environ)
+        return 0
+    targets = [target for word in flags.words for target in find_targets(word, environ)]
+    targets = targets or [*map(of_entry, all_entries(environ)), *in_the_foreground(environ)]
+    found = {
+        t: job for t, job in _look(targets, environ).items() if flags.words or job.state != "gone"
+    }
+    print(_describe(found, _ask(found, "status"), flags))
+    return 0
+
+
+def _watch(target: Target, flags: Flags, environ: Mapping[str, str]) -> None:
+    is_screen, looked = sys.stdout.isatty() and not flags.json, 0.0
+    found: dict[Target, Job] = {}
+    while True:
+        began, statuses = time.monotonic(), _ask(found, "ranks")
+        if not statuses and (
+            target.live
+            or not found
+            or began > looked + _SLURM_EVERY
+            or os.path.exists(f"{target.folder}/status")
+        ):
+            is_first, found, looked = not found, _look([target], environ), began
+            if is_first and found[target].state == "running":
+                continue
+        text = _describe(found, statuses, flags)
+        if statuses and not flags.json:
+            rows = max(os.get_terminal_size().lines - 8, 5) if is_screen else None
+            text += f"\n\n{rank_table(statuses[target], rows)}"
+        print("\x1b[H\x1b[J" * is_screen + text + "\n" * (not flags.json), flush=True)
+        if found[target].state in ENDED or not (target.entry or found[target].state == "running"):
+            return
+        time.sleep(max(began + _REFRESH - time.monotonic(), 0))
+
+
+def _look(targets: Sequence[Target], environ: Mapping[str, str]) -> dict[Target, Job]:
+    recorded = iter(look([target.entry for target in targets if target.entry], environ))
+    return {target: next(recorded) if target.entry else _unrecorded(target) for target in targets}
+
+
+def _unrecorded(target: Target) -> Job:
+    job = Job(target.id, target.name, "gone", None, "it has ended", None, "", target.folder, "")
+    if target.live and target.live.is_running:
+        return replace(job, state="running", detail=f"pid {target.live.launchers[0].pid}")
+    if not os.path.isdir(target.folder):
+        return job
+    history = fold(find_records(target.folder).events())
+    if not history.attempts:
+        raise LaunchError(f"there is no record of a job in {target.folder}; name a job's --log_dir")
+    job = replace(job, id=history.id, name=history.name, state="unknown", detail=history.state)
+    if history.status is None:
+        return job
+    report = details(history.cause) if history.cause else ""
+    state: State = "failed" if history.status else "completed"
+    return replace(
+        job, state=state, status=history.status, detail="", cause=history.cause, report=report
+    )
+
+
+def _ask(found: Mapping[Target, Job], action: str) -> dict[Target, Status]:
+    # A detached job is unknown from another host, but its folder may be shared.
+    running = [
+        t
+        for t, job in found.items()
+        if job.state == "running"
+        or (t.entry and t.entry.record.kind == "run" and job.state == "unknown")
+    ]
+    statuses = ask_status(running, action)
+    for target, status in statuses.items():
+        if target.entry and target.entry.record.kind == "slurm":
+            attempts = fold(find_records(target.folder).events()).attempts
+            before_requeue = attempts[-1].attempt - attempts[-1].number if attempts else 0
+            statuses[target] = status._replace(attempt=status.attempt + before_requeue)
+    return statuses
+
+
+def _describe(found: Mapping[Target, Job], statuses: Mapping[Target, Status], flags: Flags) -> str:
+    if flags.json:
+        listed: dict[str, list[object]] = {"jobs": [], "foreground": []}
+        for target, job in found.items():
+            fields = {
+                **asdict(job),
+                "live": status_fields(statuses[target]) if target in statuses else None,
+            }
+            listed["jobs" if target.entry or flags.words else "foreground"].append(fields)
+        return json.dumps(listed, indent=None if flags.watch else 2)
+    if not found:
+        return "you have no submitted, detached or running jobs"
+    live = COLUMNS if statuses else ()
+    rows: list[Sequence[object]] = [("id", "name", "state", "status", *live, "detail")]
+    causes = []
+    for target, job in found.items():
+        status = statuses.get(target)
+        detail = job.report.partition("\n")[0] if job.report and not flags.words else job.detail
+        if status and status.last_cause:
+            detail += f"; last cause: {printable(status.last_cause)}"
+        more = cells(status) if status else [""] * len(live)
+        rows.append(
+            (job.id, job.name, job.state, "" if job.status is None else job.status, *more, detail)
+        )
+        causes += [jobs.describe_failure(job)] if job.state == "failed" and flags.words else []
+    return "\n".join([table(rows), *causes])

@@ -1,0 +1,28 @@
+"""What git says of the user's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from nodelaunch.host.asking import ask
+
+COPY_MARK = ".nodelaunch-copy"  # in the top folder of a copy that --copy_code has made
+
+
+def find_repository(folder: str) -> str:
+    """Its top folder; empty outside one, and in a copy, which may lie inside the original."""
+    while not os.path.exists(f"{folder}/.git"):
+        if folder == "/" or os.path.exists(f"{folder}/{COPY_MARK}"):
+            return ""
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def read_commit(root: str, environ: Mapping[str, str]) -> tuple[str, bool] | None:
+    """The commit, and whether a tracked file differs from it."""
+    options = ["--porcelain=v2", "--branch", "--untracked-files=no"]
+    lines = ask(["git", "--no-optional-locks", "-C", root, "status", *options], environ).out
+    if not lines.startswith("# branch.oid ") or lines.split()[2] == "(initial)":
+        return None
+    return lines.split()[2], any(line[0] != "#" for line in lines.splitlines())

@@ -1,0 +1,1 @@
+"""A running job and the world outside it: its record, hooks, metrics and requests."""
