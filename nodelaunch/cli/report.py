@@ -78,6 +78,6 @@ def _read(target: Target, environ: Mapping[str, str]) -> History:
             )
     if records.others and not target.live:
         history.notes.append(
-            f"this folder holds {counted(records.others, 'other job')}; name a folder in it for one of those"
+            f"the folder also holds {counted(records.others, 'other job')}; name a folder in it"
         )
     return history

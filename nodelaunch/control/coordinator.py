@@ -114,9 +114,10 @@ class Coordinator:
                 self._watch.on_report("", event, self._now)
             case Asked():
                 self._steering.on_report("", event)
-        self._steer()
         self._advance()
-        self._steer()
+        if self._steering.open or self._steering.outbox:
+            self._steer()
+            self._advance()
         return self._take_decisions()
 
     def _take_decisions(self) -> list[do.Decision]:

@@ -73,7 +73,7 @@ def request(
     target: Target, action: str, argument: str, environ: Mapping[str, str], timeout: float
 ) -> Answer:
     """Waits for the outcome."""
-    if not (target.entry or target.live):
+    if not (target.live or (target.entry and target.entry.record.kind != "folder")):
         fix = "ask as its owner, and for one in the foreground, on its launcher's host"
         raise LaunchError(f"no job of yours is running with {target.folder}; {fix}", 1)
     if (state := target.state(environ)) not in ("running", "unknown"):

@@ -20,7 +20,7 @@ VERSION = 1
 
 
 class Record(NamedTuple):
-    kind: str  # "slurm" or "run"
+    kind: str  # "slurm" or "run"; "folder", and never saved, for one that is known by that alone
     id: str
     name: str
     folder: str  # holds output.log and, at the end, status and result-*.json

@@ -133,6 +133,8 @@ def _is_released(entry: Entry) -> bool:
 def _detached(entry: Entry) -> Job:
     record = entry.record
     if not _has_status(entry):
+        if record.kind == "folder":
+            return _job(entry, "unknown", "it has not ended, or was killed")
         if record.host != os.uname().nodename:
             if not is_abandoned(record.folder):
                 return _job(entry, "unknown", f"its driver is on {record.host}; ask there")

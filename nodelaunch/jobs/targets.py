@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, matching
+from nodelaunch.jobs.records import Record
 from nodelaunch.jobs.states import ENDED, look
 from nodelaunch.monitors.live import LiveJob, find_jobs
 from nodelaunch.wording import quoted
@@ -48,7 +49,7 @@ def find_targets(word: str, environ: Mapping[str, str]) -> list[Target]:
     found = found or [target for target in targets if target.name == word]
     if not found and os.path.isdir(word):
         folder = os.path.realpath(word)
-        found = [t for t in targets if _is_in(t, folder)] or [Target("", "", folder)]
+        found = [t for t in targets if _is_in(t, folder)] or [_of_folder(folder)]
     if not (found := found or list(map(of_entry, matching(word, entries)))):
         fix = "nodelaunch status lists them; for a past foreground job, name its --log_dir"
         raise LaunchError(f"you have no job {quoted(word)}; {fix}")
@@ -74,6 +75,13 @@ def find_target(words: Sequence[str], environ: Mapping[str, str], must_run: bool
         ids = ", ".join(target.id for target in rivals[:8])
         raise LaunchError(f"{quoted(words[0])} is several jobs; name one of {ids}")
     return found[-1]
+
+
+def _of_folder(folder: str) -> Target:
+    """A job's folder may be a teammate's, of which we have no record."""
+    if not os.path.exists(f"{folder}/output.log"):
+        return Target("", "", folder)
+    return of_entry(Entry(Record("folder", os.path.basename(folder), "", folder, 0), None))
 
 
 def _is_in(target: Target, folder: str) -> bool:

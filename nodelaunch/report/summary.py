@@ -72,6 +72,8 @@ def title(history: History) -> str:
 
 
 def facts(history: History) -> list[str]:
+    if not history.attempts:
+        return []
     counts = [counted(len(history.attempts), "attempt")]
     counts += [counted(history.requeues, "requeue")] * bool(history.requeues)
     wall = duration(history.ended - history.began)

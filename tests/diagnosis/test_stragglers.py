@@ -22,6 +22,7 @@ SLOW_HOST = """
         time.sleep(0.6 if is_slow else 0.1)
         done += socket.gethostname() == "node3" or os.path.exists(MARKS + "/done")
         dist.all_reduce(done)
+    dist.destroy_process_group()
 """
 
 

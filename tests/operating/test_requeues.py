@@ -1,0 +1,51 @@
+"""Requeues on real Slurm, and a whole week's troubles in one job."""
+
+import json
+import sys
+
+import pytest
+
+from cluster import Cluster
+from harness import ROOT, need_program, need_root, need_torch, until
+
+
+def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
+    source = """
+        on(signal.SIGUSR1, sys.exit)
+        print("run", run := os.environ.get("SLURM_RESTART_COUNT", "0")); mark(run); idle()
+    """
+    with Cluster(1, slurm=True) as cluster:
+        login = cluster.on("login")
+        assert box.run("submit", "--requeue=1", box.script(source), via=login).status == 0
+        follower = box.start("logs", "1", "-f", "--rank=0", via=login)
+        box.read("0")
+        cluster.output("login", "scontrol", "requeue", "1")  # as preemption does
+        box.read("1")
+        cluster.output("login", "scancel", "--batch", "--signal=USR1", "1")
+        box.read("2")
+        until(lambda: json.loads(box.run("status", "--json", via=login).out)["jobs"][0]["live"])
+        assert box.run("logs", "1", "--attempt=1", via=login).out == "rank 0: run 1\n"
+        cluster.output("login", "scontrol", "requeue", "1")
+        assert follower.wait() == 125 and follower.out == "run 0\nrun 1\nrun 2\n"
+        assert "more than 1 times after a failure" in follower.err
+        report = json.loads(box.run("report", "1", "--json", via=login).out)
+    assert [attempt["requeues"] for attempt in report["attempts"]] == [0, 1, 2]
+
+
+def test_the_site_decides_on_requeues_unless_the_flags_do(box):
+    def asked(*flags):
+        lines = box.run("submit", "--script_only", *flags, "train.py").out.splitlines()
+        return [line[8:] for line in lines if line.startswith("#SBATCH") and "requeue" in line]
+
+    assert (asked(), asked("--requeue"), asked("--requeue=0")) == (
+        [],
+        ["--requeue"],
+        ["--no-requeue"],
+    )
+
+
+@pytest.mark.timeout(600)
+def test_rehearsal_of_a_week(box, cluster):
+    need_root(), need_torch((2, 10)), need_program("slurmd")
+    job = box.spawn([sys.executable, ROOT / "scripts/rehearsal"])
+    assert job.process.wait(580) == 0 and "as undisturbed" in job.out
