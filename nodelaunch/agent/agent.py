@@ -183,7 +183,9 @@ class Agent:
         own = supervisor.await_end(self._last)
         began = time.monotonic() - (time.time() - own.time if own and own.kind == "rank" else 0)
         if own or self.state.must_stop(number):
-            self._send(on.Stopping(number, own, time.monotonic() - began))
+            self._send(
+                on.Stopping(number, own, time.monotonic() - began, self._signals.is_out_of_time)
+            )
 
         reason = own or self._interruption(number)
         is_failure = bool(reason and reason.is_failure and not self._signals.stop)
@@ -216,6 +218,7 @@ class Agent:
             is_counting=is_counting,
             collectives=meter.collectives(),
             work=meter.work(outcome.first_output, outcome),
+            is_out_of_time=self._signals.is_out_of_time,
         )
         self._narrator.stopped(job.world.host, stopped, time.time())
         self._send(stopped)

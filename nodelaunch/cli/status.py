@@ -88,7 +88,7 @@ def _unrecorded(target: Target) -> Job:
     job = Job(target.id, target.name, "gone", None, "it has ended", None, "", target.folder, "")
     if target.live and target.live.is_running:
         return replace(job, state="running", detail=f"pid {target.live.launchers[0].pid}")
-    if not os.path.isdir(target.folder):
+    if target.live and target.folder == target.live.folder:  # its record has gone with it
         return job
     history = fold(find_records(target.folder).events())
     if not history.attempts:

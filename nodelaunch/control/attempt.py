@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable, Mapping
 
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.events import Stopped
 from nodelaunch.report.hang import in_light_of_records
 from nodelaunch.report.hosts import describe_symptoms
+
+_STATUSES_OF_A_STOP = {128 + n for n in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)}
 
 
 class Attempt:
@@ -18,6 +21,7 @@ class Attempt:
         self.has_failed = False  # on any node. If none, a cause came too late to matter
         self.cause: Cause | None = None
         self.is_orderly = False  # the cause leaves the ranks able to save
+        self.is_out_of_time = False
         self.lost_a_node = False  # before it knew of any cause, so its loss may be behind them all
         self.dropped: dict[str, bool] = {}  # who has dropped out, and whether in silence
         self.reports: dict[str, Stopped] = {}
@@ -49,6 +53,8 @@ class Attempt:
         """With what the nodes have found while they stopped. `hosts` are by agent."""
         if not (self.cause and self.cause.is_failure):
             return self.cause
+        if self.is_out_of_time and self.cause.status in _STATUSES_OF_A_STOP:
+            return Cause("signal", self.cause.status, "stopped for the time limit", self.cause.time)
         stacks = [stack for report in self.reports.values() for stack in report.stacks]
         cause = in_light_of_records(self.cause, stacks)
         found = {hosts[a]: report.symptoms for a, report in self.reports.items() if report.symptoms}

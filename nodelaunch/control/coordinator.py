@@ -177,6 +177,7 @@ class Coordinator:
                 attempt.consider(cause._replace(secondhand=True), self._now)
             if isinstance(event, on.Stopping | on.Stopped):
                 attempt.stopping.add(agent)
+                attempt.is_out_of_time |= event.is_out_of_time
                 if event.cause:
                     attempt.consider(event.cause, self._now - event.age)
             if isinstance(event, on.Stopped):
@@ -293,14 +294,15 @@ class Coordinator:
         self._count_silence(rendezvous.lost_after if is_failing else lease)
 
         waiting_for = "" if attempt or self.finish else self._shortage()
-        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
         for agent, start in self._unstarted.items():
             self._send(start, agent)
         for command in filter(None, [*(self._ledger.standing if attempt else ()), self._standing]):
             self._send(command)
+        # Last, or an agent could learn of a new attempt before it has the old one's cause.
+        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
         self._watch.tick(self._now)
         self._steering.tick()
-        if attempt:
+        if attempt and not attempt.cause:
             self._tell_of_nodes()
             self._chronicle.note_progress(self._now)
         if not (attempt or self.finish):
@@ -378,7 +380,7 @@ class Coordinator:
         return self._budget.refusal(cause, self._now, fingerprint) if cause and is_counted else ""
 
     def _is_final(self, attempt: Attempt) -> bool:
-        is_fatal = attempt.cause and attempt.cause.kind == "launch"
+        is_fatal = attempt.is_out_of_time or (attempt.cause and attempt.cause.kind == "launch")
         return bool(self._halt or self._departure or is_fatal or self._refusal(attempt))
 
     def _settle(self, attempt: Attempt) -> None:
@@ -405,7 +407,9 @@ class Coordinator:
         )
         # Where any agent may come, one may yet replace a node that is of no use.
         refusal = self._refusal(attempt, mark) or verdict.hopeless * bool(self._rendezvous.agents)
-        if refusal or is_fatal:
+        if attempt.is_out_of_time:
+            self._finish(cause, cause)
+        elif refusal or is_fatal:
             self._finish(cause, cause, refusal if self._spec.restarts else "")
         elif end := self._halt.cause if self._halt else self._departure:
             if not cause.is_failure:

@@ -47,7 +47,7 @@ class Recorder:
             log_dir = self._spec.log_dir and os.path.abspath(self._spec.log_dir)
             fields |= {**self._job, "log_dir": log_dir}
         if news.event == "end":
-            fields["warned"] = self._runtime.signals.was_warned
+            fields["out_of_time"] = self._runtime.signals.is_out_of_time
         if self._file or news.event != "progress":
             self._write(fields)
         if self._spec.on_event:

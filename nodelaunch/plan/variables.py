@@ -12,6 +12,8 @@ RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
 JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"
 # A batch script tells them which signal the ranks get when the agents get SIGWINCH.
 WARNING_VARIABLE = "NODELAUNCH_WARNING"
+# And, if it is not empty, that the job ends soon after that.
+REQUEUES = "NODELAUNCH_REQUEUES"
 # And where its log is, which they write to themselves once srun has been lost.
 JOB_LOG = "NODELAUNCH_JOB_LOG"
 # Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
@@ -20,7 +22,7 @@ TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB_FOLDER|JOB_LOG|WARNING|TRACER)"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB_FOLDER|JOB_LOG|WARNING|REQUEUES|TRACER)"
 )
 # What may differ from one attempt to the next, for the same local rank.
 OF_AN_ATTEMPT = (

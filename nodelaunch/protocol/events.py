@@ -40,6 +40,7 @@ class Stopping(NamedTuple):
     attempt: int
     cause: Cause | None = None  # if this node has one of its own
     age: float = 0.0  # how many seconds ago that began
+    is_out_of_time: bool = False  # the job has been warned, and is to be requeued
 
 
 class Timing(NamedTuple):
@@ -67,6 +68,7 @@ class Stopped(NamedTuple):
     is_counting: bool = False  # that line seems to number the steps
     collectives: int = 0  # that have finished
     work: Work = Work()
+    is_out_of_time: bool = False
 
 
 class Beat(NamedTuple):

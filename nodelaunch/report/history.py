@@ -156,7 +156,11 @@ class _Folder:
                 if history.attempts and event["reason"] == "time limit":
                     last = history.attempts[-1]
                     if last.requeues == history.requeues:
-                        last.outcome = f"requeued for the time limit ({last.outcome})"
+                        last.outcome = (
+                            f"{last.outcome}; requeued"
+                            if last.cause
+                            else "requeued for the time limit"
+                        )
             case "node_dropped" | "node_lost" | "node_reinstated" | "node_kept":
                 history.nodes.append(self._about_a_host(event))
             case "straggler" | "hang_warning" if len(history.warnings) < _MOST_WARNINGS:

@@ -62,7 +62,7 @@ def _table(rows: Iterable[Iterable[object]]) -> list[_Markup]:
 def _chart(history: History) -> Iterator[_Markup]:
     wall = history.ended - history.began
     for kind, seconds in history.seconds.items():
-        if seconds:
+        if seconds >= 0.05:
             bar = _tag("i", class_=kind, style=f"width:{seconds / wall:.3%}")
             label = _tag("span", _tag("b", class_=kind), kind, title=KINDS[kind])
             figure = _tag("span", f"{duration(seconds)}, {seconds / wall:.1%}")

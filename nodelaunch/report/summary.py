@@ -42,7 +42,7 @@ def as_text(history: History) -> str:
     shares = [
         (kind, duration(seconds), f"{seconds / wall:.1%}", KINDS[kind])
         for kind, seconds in history.seconds.items()
-        if seconds
+        if seconds >= 0.05
     ]
     attempts = [
         (a.attempt, clock(a.started), duration(a.ended - a.started), steps(a), nodes(a), a.outcome)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from nodelaunch.config.roles import Role
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.config.values import is_one_line
-from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, REQUEUES, RESULT_FOLDER, WARNING_VARIABLE
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
@@ -163,7 +163,8 @@ def render(
         + f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" * bool(spec.setup)
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
-        + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning}\n',
+        + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning} '
+        + f"{REQUEUES}={spec.requeue or ''}\n",
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",
         "".join(f"step {step}\n" for step in steps),

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from nodelaunch.plan.variables import WARNING_VARIABLE
+from nodelaunch.plan.variables import REQUEUES, WARNING_VARIABLE
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.outcome import signal_name
 from nodelaunch.system.loop import Loop
@@ -59,9 +59,9 @@ class Signals:
         return time.monotonic() if self.suspended else self._resumed_at
 
     @property
-    def was_warned(self) -> bool:
-        """By the batch script, of the time limit."""
-        return bool(self._warned_at)
+    def is_out_of_time(self) -> bool:
+        """Whether the batch script has warned of the time limit, and will stop the job."""
+        return bool(self._warned_at and os.getenv(REQUEUES))
 
     def listen(
         self, on_stop: Callable[[Cause], object], on_signal: Callable[[int], object]

@@ -36,6 +36,7 @@ SUITES = (
     "rendezvous",
     "hosts",
     "supervision",
+    "report",
 )
 
 

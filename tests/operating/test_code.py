@@ -88,6 +88,7 @@ def test_commit_and_versions_are_recorded_with_no_flag(box, repository):
 
 def test_env_takes_patterns(box):
     env = {"HF_HOME": "h", "HF_TOKEN": "secret", "SHF_X": "x"}
+    box.env = {name: value for name, value in box.env.items() if not name.startswith("HF_")}
     script = box.script("")
     said = box.run("run", "--dry_run", "--env=HF_*", "--env=NO_SUCH_*", script, env=env).err
     assert "HF_HOME, HF_TOKEN" in said and "SHF_X" not in said and "NO_SUCH_* matches no" in said

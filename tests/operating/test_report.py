@@ -14,7 +14,7 @@ from harness import ROOT, assert_refused, need_program
 HOSTILE = '<img src=x onerror="document.title=1"></pre><script>document.title=1</script>\x1b[2J'
 
 
-def event(name, time, **fields):
+def event(name, time, /, **fields):
     return {"version": 1, "event": name, "time": time, "summary": name, **fields}
 
 
@@ -45,8 +45,8 @@ def test_every_second_has_one_kind():
             event("end", 335, status=0, cause=None),
         ]
     )
-    expected = {"training": 100, "redone": 40, "detecting": 10, "restarting": 9, "queued": 70}
-    assert spent(history) == expected | {"starting": 4, "stopping": 2}
+    expected = {"training": 100, "redone": 40, "detecting": 10, "restarting": 7, "queued": 70}
+    assert spent(history) == expected | {"starting": 4, "stopping": 4}
     assert history.goodput == 100 / 165 and "estimated" in history.notes[0]
     assert [(a.attempt, a.number) for a in history.attempts] == [(0, 0), (1, 1), (2, 0)]
     assert [(title, len(each)) for title, each in history.causes()] == [("E", 2)]

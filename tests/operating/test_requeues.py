@@ -11,12 +11,17 @@ from harness import ROOT, need_program, need_root, need_torch, until
 
 def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
     source = """
-        on(signal.SIGUSR1, sys.exit)
+        on(signal.SIGUSR1, lambda: sys.exit(143))
         print("run", run := os.environ.get("SLURM_RESTART_COUNT", "0")); mark(run); idle()
     """
     with Cluster(1, slurm=True) as cluster:
         login = cluster.on("login")
-        assert box.run("submit", "--requeue=1", box.script(source), via=login).status == 0
+        assert (
+            box.run(
+                "submit", "--requeue=1", "--max_restarts=1", box.script(source), via=login
+            ).status
+            == 0
+        )
         follower = box.start("logs", "1", "-f", "--rank=0", via=login)
         box.read("0")
         cluster.output("login", "scontrol", "requeue", "1")  # as preemption does
