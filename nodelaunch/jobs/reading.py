@@ -137,9 +137,13 @@ def _read_job_record(path: str) -> Iterator[Event]:
         yield _parse(progress)
 
 
-def _read_run_record(folder: str) -> Iterator[Event]:
+def _read_run_record(folder: str, is_brief: bool = False) -> Iterator[Event]:
+    """A brief plan ends after its first rank's host. The rest is most of the file."""
     with contextlib.suppress(FileNotFoundError), open(f"{folder}/{RUN_RECORD}", "rb") as file:
-        yield from (_parse(line) for line in file if _OF_AN_ATTEMPT.search(line, 0, 60))
+        for line in file:
+            if _OF_AN_ATTEMPT.search(line, 0, 60):
+                end = line.find(b', "argv": ', 0, 500) if is_brief else -1
+                yield (end > 0 and _parse(line[:end] + b"}]}")) or _parse(line)
 
 
 def _from_run_records(folders: Sequence[str]) -> Iterator[Event]:
@@ -149,7 +153,7 @@ def _from_run_records(folders: Sequence[str]) -> Iterator[Event]:
     recoveries: dict[int, Event] = {}
     for folder in folders:
         number = -1
-        for event in _read_run_record(folder):
+        for event in _read_run_record(folder, is_brief=True):
             with contextlib.suppress(LookupError, TypeError):
                 if event["event"] == "plan":
                     begin = {"event": "attempt", "time": event["time"], "hosts": []}
