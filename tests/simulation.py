@@ -17,9 +17,11 @@ from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Progress
+from nodelaunch.protocol.operating import Asked, Request
 from nodelaunch.transport.mailboxes import with_report
 
 FAULTS = ("rank", "rank", "two ranks", "hang", "crash", "partition", "leave", "takeover", "pause")
+FAULTS += ("restart", "drain")  # the owner's
 WORK, HANG_TIMEOUT, GRACE, HORIZON = 6, 3, 2, 400
 
 
@@ -47,7 +49,7 @@ def make_scenario(choose):
     most = least + choose(0, 1)
     nodes = most + choose(0, 2)
     faults = [
-        Fault(choose(0, 150) / 10, FAULTS[choose(0, 8)], choose(0, nodes - 1), choose(1, 120) / 10)
+        Fault(choose(0, 150) / 10, FAULTS[choose(0, 10)], choose(0, nodes - 1), choose(1, 120) / 10)
         for _ in range(choose(0, 5))
     ]
     terms = (bool(choose(0, 1)), choose(0, 2), (0.01, 0.2, 0.8)[choose(0, 2)])
@@ -286,6 +288,9 @@ class Simulation:
             node.act()
         elif fault.kind == "takeover":  # on a false suspicion: the last coordinator lives on
             self.take_over(term)
+        elif fault.kind in ("restart", "drain") and node.is_alive:
+            drained = self.nodes[int(fault.lasts * 10) % len(self.nodes)].name
+            node.send(Asked((Request(str(fault), fault.kind, drained),)))
         elif fault.kind == "pause":
             term.paused_until = self.now + fault.lasts
 
@@ -307,6 +312,7 @@ class Simulation:
         command = order.command
         if isinstance(command, do.Prepare):
             self.check_cause(order.attempt - 1, command.last)
+            assert not (command.is_counted and command.last.kind == "request")
             self.counted |= {order.attempt} if command.is_counted else set()
             assert len(self.counted) <= self.scenario.restarts, "the budget was exceeded"
         elif isinstance(command, do.Finish):

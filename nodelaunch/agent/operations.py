@@ -22,7 +22,7 @@ class Operations:
         pass_on: Callable[[Asked], object],
         send: Callable[[Surveyed], object],
     ) -> None:
-        self._job, self._pass_on, self._send = job, pass_on, send
+        self._job, self._signals, self._pass_on, self._send = job, runtime.signals, pass_on, send
         spec, environ = job.spec, job.machine.environ
         if job.is_partial and job.world.node_rank:  # every agent has a coordinator, and one speaks
             spec = spec.replace(on_event=None, metrics_file=None)
@@ -41,7 +41,8 @@ class Operations:
             self._requests.poll(self._job.owned_folder)
 
     def answer(self, answer: Answer) -> None:
-        self._requests.answer(answer)
+        status = answer.status and self._recorder.renumbered(answer.status)
+        self._requests.answer(answer._replace(status=status))
 
     def survey(
         self, survey: Survey, meter: ProgressMeter, deliver: Callable[[int], Sequence[int]]
@@ -67,8 +68,12 @@ class Operations:
     def _on_asked(self, asked: Asked) -> None:
         self._recorder.write_to(self._job.state_folder)
         for request in asked.requests:
-            if self._job.is_partial and request.action in ("restart", "drain"):
-                why = "its agents have no rendezvous; start them with --max_restarts"
-                self.answer(Answer(request.id, f"it cannot restart as a whole: {why}", False))
+            if request.action in ("restart", "drain") and (why := self._why_no_restart()):
+                self.answer(Answer(request.id, why, False))
                 return
         self._pass_on(asked)
+
+    def _why_no_restart(self) -> str:
+        if self._job.is_partial:
+            return "its agents have no rendezvous, and cannot restart as one; see --max_restarts"
+        return "it is about to return to the queue; try again then" * self._signals.is_out_of_time

@@ -64,8 +64,8 @@ def _refuse_if_meant_for_a_command(spec: Spec) -> None:
         raise LaunchError(f"{quoted(script)} is a job file; give it to nodelaunch submit")
     if "." not in script and not os.path.exists(script):
         for command in closest(
-            script, [*(COMMANDS.keys() - {"stop"}), "--help"]
-        ):  # never one that ends a job
+            script, [*(COMMANDS.keys() - {"stop", "restart"}), "--help"]
+        ):  # never one that stops ranks
             problem = f"there is no script {quoted(script)}, and a command must be the first word"
             raise LaunchError(f"{problem}; did you mean nodelaunch {command}?")
 

@@ -67,7 +67,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     choice = Choice(flags.rank or (), flags.host or "", flags.attempt)
     if entries and choice == Choice():
         if flags.follow:
-            return jobs.follow(entries, environ, printer)
+            jobs.follow(entries, environ, printer)
+            return 0
         printer.show([Log("", (entry.log,)) for entry in entries])
         if not printer.has_printed and flags.lines != 0:
             state = target.state(environ)
@@ -89,13 +90,12 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     logs_now = _refreshed(
         lambda: rank_logs(target.folder, choice) if os.path.isdir(target.folder) else []
     )
-    status = (
+    if entries:
         jobs.follow(entries, environ, printer, logs_now)
-        if entries
-        else _follow_folder(target, printer, logs_now)
-    )
+    else:
+        _follow_folder(target, printer, logs_now)
     printer.show(rank_logs(target.folder, choice))
-    return status
+    return 0
 
 
 def _refreshed(find: Callable[[], list[Log]]) -> Callable[[], list[Log]]:
@@ -112,11 +112,11 @@ def _refreshed(find: Callable[[], list[Log]]) -> Callable[[], list[Log]]:
     return current
 
 
-def _follow_folder(target: Target, printer: Printer, logs: Callable[[], list[Log]]) -> int:
+def _follow_folder(target: Target, printer: Printer, logs: Callable[[], list[Log]]) -> None:
     while True:
         is_over = target.live and not target.live.is_running
         status = fold(find_records(target.folder).events()).status
         printer.show(logs())
         if is_over or (status is not None and not target.live):
-            return status or 0
+            return
         time.sleep(0.5)

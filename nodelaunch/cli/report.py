@@ -18,7 +18,6 @@ from nodelaunch.jobs.targets import Target, find_target
 from nodelaunch.report import summary
 from nodelaunch.report.history import History, fold
 from nodelaunch.report.page import render_page
-from nodelaunch.system.files import write_whole
 from nodelaunch.wording import counted, quoted
 
 HELP = """
@@ -41,7 +40,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     history = _read(find_target(flags.words, environ), environ)
     if flags.html:
         try:
-            write_whole(flags.html, render_page(history))
+            with open(flags.html, "w", encoding="utf-8", errors="replace") as file:
+                file.write(render_page(history))
         except OSError as error:
             raise LaunchError(
                 f"--html: cannot write {quoted(flags.html, 300)} ({error.strerror})"
@@ -64,6 +64,8 @@ def _read(target: Target, environ: Mapping[str, str]) -> History:
         raise LaunchError(f"there is no record of a job in {folder}; name a job's --log_dir")
     now = time.time() if state in ("running", "pending") else 0
     history = fold(records.events(), now, is_queued=state == "pending")
+    if state == "cancelled" and not history.attempts and os.path.exists(f"{folder}/stopped"):
+        history = fold(records.events(), os.path.getmtime(f"{folder}/stopped"), is_queued=True)
     history.id, history.name = target.id or history.id, target.name or history.name
     if state not in ("", "unknown"):
         history.state = state

@@ -111,13 +111,7 @@ def _ask(found: Mapping[Target, Job], action: str) -> dict[Target, Status]:
         if job.state == "running"
         or (t.entry and t.entry.record.kind == "run" and job.state == "unknown")
     ]
-    statuses = ask_status(running, action)
-    for target, status in statuses.items():
-        if target.entry and target.entry.record.kind == "slurm":
-            attempts = fold(find_records(target.folder).events()).attempts
-            before_requeue = attempts[-1].attempt - attempts[-1].number if attempts else 0
-            statuses[target] = status._replace(attempt=status.attempt + before_requeue)
-    return statuses
+    return ask_status(running, action)
 
 
 def _describe(found: Mapping[Target, Job], statuses: Mapping[Target, Status], flags: Flags) -> str:

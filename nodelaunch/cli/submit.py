@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.jobs import as_json, follow
@@ -10,6 +11,7 @@ from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.jobs.entries import entries_of
 from nodelaunch.jobs.states import look
 from nodelaunch.jobs.submitting import script_if_dry, submit_job
+from nodelaunch.plan.envfile import match_patterns
 
 HELP = """
 usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]
@@ -25,6 +27,9 @@ Write a job folder with an sbatch script, and submit it. One agent runs on each 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(SubmitSpec, argv, {})  # the agents will read the PET_ variables for themselves
+    for pattern, _ in spec.env:
+        if not match_patterns([(pattern, None)], environ):
+            print(f"nodelaunch: warning: --env {pattern} matches no variable", file=sys.stderr)
     if script := script_if_dry(spec, environ):
         print(script, end="")
         return 0

@@ -63,7 +63,8 @@ class BadNodes:
         self.dropped.setdefault(agent, Dropped(agent, host, why, likeness))
 
     def drain(self, agent: str, host: str) -> None:
-        self.dropped[agent] = Dropped(agent, host, "it was drained on request", is_drained=True)
+        if not (agent in self.dropped and self.dropped[agent].is_drained):
+            self.dropped[agent] = Dropped(agent, host, "it was drained on request", is_drained=True)
 
     def news(self, members: Collection[str]) -> Iterator[Alert]:
         """What the user has not been told, now that the next attempt has these members."""

@@ -37,7 +37,7 @@ class Chronicle:
         self.note(
             "attempt",
             attempt.began,
-            f"attempt {number} starts on {name_hosts(hosts)}",
+            f"the ranks start{' again' * bool(number)} on {name_hosts(hosts)}",
             hosts=hosts,
             versions=tuple(sorted({each.versions for each in joined})),
             restarts_left=restarts_left,

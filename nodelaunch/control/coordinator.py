@@ -468,9 +468,11 @@ class Coordinator:
 
     # For the owner
 
-    def abandon(self) -> list[do.Decision]:
-        """Call it before resigning. If the job cannot go on, no successor may live to say so."""
-        if (end := self._departure) and not self._chronicle.has_ended:
+    def abandon(self, fatal: Cause | None) -> list[do.Decision]:
+        """Call it before resigning. If the job cannot go on, no successor may live to say so.
+        `fatal` is why this node leaves, if it takes the store with it.
+        """
+        if (end := self._departure or fatal) and not self._chronicle.has_ended:
             if attempt := self._attempt:
                 self._chronicle.end_attempt(attempt, attempt.cause, self._now)
             self._chronicle.end(end, self._now)

@@ -109,7 +109,7 @@ class Roster:
 
     def state_of(self, agent: str, members: Collection[str]) -> str:
         if agent in self.lost or agent in self.gone:
-            return "lost"
+            return "lost" if agent in self.lost else "left"
         if agent in self.unfit:
             return "unfit"
         return "member" if agent in members else "dropped" if agent in self._dropped else "spare"

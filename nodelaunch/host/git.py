@@ -19,10 +19,12 @@ def find_repository(folder: str) -> str:
     return folder
 
 
-def read_commit(root: str, environ: Mapping[str, str]) -> tuple[str, bool] | None:
-    """The commit, and whether a tracked file differs from it."""
+def read_commit(root: str, script: str, environ: Mapping[str, str]) -> tuple[str, bool] | None:
+    """The commit, and whether a tracked file differs from it or the script is not in it."""
     options = ["--porcelain=v2", "--branch", "--untracked-files=no"]
     lines = ask(["git", "--no-optional-locks", "-C", root, "status", *options], environ).out
     if not lines.startswith("# branch.oid ") or lines.split()[2] == "(initial)":
         return None
-    return lines.split()[2], any(line[0] != "#" for line in lines.splitlines())
+    untracked = ["git", "--literal-pathspecs", "ls-files", "--others", "--", script]
+    is_changed = any(line[0] != "#" for line in lines.splitlines())
+    return lines.split()[2], is_changed or bool(ask(untracked, environ).out)

@@ -14,6 +14,7 @@ from nodelaunch.host.asking import ask
 from nodelaunch.host.git import COPY_MARK, find_repository
 from nodelaunch.wording import amount, quoted
 
+_NEVER = {"__pycache__", "nodelaunch-jobs"}
 _OUTPUTS = ("log_dir", "enable_each_rank_log", "snapshot_dir", "metrics_file")
 
 
@@ -36,7 +37,7 @@ class CodeCopy(NamedTuple):
     def adapt(self, spec: SubmitSpec, environ: Mapping[str, str]) -> SubmitSpec:
         """The launcher's own outputs stay where the user has asked for them."""
         outputs = {n: os.path.abspath(path) for n in _OUTPUTS if (path := getattr(spec, n))}
-        given, (script, *arguments) = spec.replace(**outputs).given, spec.words
+        given = spec.replace(**outputs).given
         own = dict(spec.env).get("PYTHONPATH") or environ.get("PYTHONPATH", "")
         # An editable install of the repository would be imported from the original.
         editable = [self.moved(path) for path in sys.path[1:] if path and self.moved(path) != path]
@@ -45,9 +46,14 @@ class CodeCopy(NamedTuple):
             given["env"] = (*given.get("env", ()), f"PYTHONPATH={':'.join(paths)}")
         if spec.container:
             given["mount"] = (*given.get("mount", ()), self.root)
-        return SubmitSpec(
-            given, [self.moved(script) if os.path.isabs(script) else script, *arguments]
-        )
+        return SubmitSpec(given, list(map(self._moved_word, spec.words)))
+
+    def _moved_word(self, word: str) -> str:
+        """A file's absolute path, alone or after a flag. A folder may be meant for output."""
+        flag, path = word.split("=", 1) if word[:1] == "-" and "=" in word else ("", word)
+        if os.path.isabs(path) and os.path.isfile(path):
+            return f"{flag}=" * bool(flag) + self.moved(path)
+        return word
 
     def make(self) -> None:
         os.mkdir(self.target, 0o700)  # an unignored .env may have had a private folder to hide it
@@ -71,15 +77,14 @@ def plan_copy(spec: SubmitSpec, job_folder: str, environ: Mapping[str, str]) -> 
     outputs = [os.path.dirname(job_folder), *filter(None, (getattr(spec, n) for n in _OUTPUTS))]
     skipped = tuple(os.path.relpath(os.path.realpath(path), root) + "/" for path in outputs)
 
-    def listed(*options: str) -> frozenset[str]:
-        names = (name for name in _list_files(root, options, environ) if "__pycache__" not in name)
+    def untracked(*options: str) -> frozenset[str]:
         return frozenset(
-            n
-            for n in names
-            if not f"{n}/".startswith(skipped) and "nodelaunch-jobs/" not in f"{n}/"
+            name
+            for name in _list_files(root, ("--others", *options), environ)
+            if not f"{name}/".startswith(skipped) and _NEVER.isdisjoint(name.split("/"))
         )
 
-    files = listed("--cached", "--others")
+    files = untracked().union(_list_files(root, ("--cached",), environ))
     sizes = {name: os.lstat(f"{root}/{name}").st_size for name in files}
     if (total := sum(sizes.values())) > spec.copy_code_limit:
         largest = sorted(sizes, key=lambda name: -sizes[name])[:3]
@@ -89,7 +94,7 @@ def plan_copy(spec: SubmitSpec, job_folder: str, environ: Mapping[str, str]) -> 
             f"{', '.join(f'{quoted(name)} ({amount(sizes[name])})' for name in largest)}; "
             "put them in .gitignore, or raise --copy_code_limit"
         )
-    ignored = listed("--others", "--ignored", "--directory")
+    ignored = untracked("--ignored", "--directory")
     # Git also lists the files of a folder that holds nothing but ignored ones.
     ignored = frozenset(n for n in ignored if ignored.isdisjoint(_parents(n)))
     copy = CodeCopy(root, f"{job_folder}/code", files, ignored)
@@ -112,5 +117,6 @@ def _list_files(root: str, options: tuple[str, ...], environ: Mapping[str, str])
         path = f"{root}/{name}"
         if "--ignored" in options or os.path.islink(path) or os.path.isfile(path):
             yield name
-        elif os.path.exists(f"{path}/.git"):  # a submodule
-            yield from (f"{name}/{inner}" for inner in _list_files(path, options, environ))
+        elif os.path.exists(f"{path}/.git"):  # a submodule, or another repository
+            inside = _list_files(path, ("--cached", "--others"), environ)
+            yield from (f"{name}/{inner}" for inner in inside)

@@ -14,7 +14,7 @@ from nodelaunch.host.processes import read_process
 from nodelaunch.host.sysfs import read_text
 from nodelaunch.jobs.records import Record, hold_folder, make_folders, name_job_folder
 from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.variables import JOB_FOLDER, RESULT_FOLDER
+from nodelaunch.plan.variables import JOB_FOLDER, JOB_IDENTITY, RESULT_FOLDER
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.files import remove_folder, write_json
@@ -69,7 +69,8 @@ def _in_background(
         os.write(tell, id.encode())
 
     environ = {**launch.environ, RESULT_FOLDER: folder}
-    launch = launch._replace(settings=[*launch.settings, Setting(JOB_FOLDER, folder)])
+    told = (Setting(JOB_FOLDER, folder), Setting(JOB_IDENTITY, f"{id} 0 {name}"))
+    launch = launch._replace(settings=[*launch.settings, *told])
     try:
         status = run(launch._replace(environ=environ, on_start=on_start, job_folder=folder))
     except (LaunchError, OSError) as error:

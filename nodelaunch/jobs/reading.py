@@ -44,14 +44,21 @@ def find_records(folder: str) -> Records:
     nodes = _folders_in(f"{folder}/{RANK_LOGS}")
     start = next((event for event in _read_job_record(record) if event.get("event") == "start"), {})
     if not nodes and start.get("log_dir"):
-        nodes = [each for each in _folders_in(start["log_dir"]) if _run_id(each) == start["job"]]
+        nodes = [
+            each for each in _folders_in(start["log_dir"]) if _run_id(each) == start.get("run_id")
+        ]
     return Records([record] if start else [record, *_job_records(nodes)], nodes)
 
 
 def plans_in(node_folder: str) -> Iterator[Event]:
     for event in _read_run_record(node_folder):
-        if event.get("event") == "plan":
-            yield event
+        match event:
+            case {"event": "plan", "time": float() | int(), "attempt": int(), "ranks": [*ranks]}:
+                fields = {"rank": int, "local_rank": int, "host": str}.items()
+                if all(
+                    type(r) is dict and all(type(r.get(n)) is t for n, t in fields) for r in ranks
+                ):
+                    yield event
 
 
 def _of_launch(folders: Sequence[str], one: str) -> Records:

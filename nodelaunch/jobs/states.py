@@ -133,6 +133,8 @@ def _is_released(entry: Entry) -> bool:
 def _detached(entry: Entry) -> Job:
     record = entry.record
     if not _has_status(entry):
+        if record.kind == "folder" and os.path.exists(f"{entry.results}/stopped"):
+            return _ended(entry)
         if record.kind == "folder":
             return _job(entry, "unknown", "it has not ended, or was killed")
         if record.host != os.uname().nodename:

@@ -55,7 +55,7 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
             "before Slurm 22.05, steps cannot share a job's GPUs and memory, and this is "
             f"{found[0]}.{found[1]:02}; submit each role as a job of its own, with --only"
         )
-    site = _site(spec)
+    site, original = _site(spec), spec.words[0]
     if copy := plan_copy(spec, site.folder, environ) if spec.copy_code else None:
         spec, site = copy.adapt(spec, environ), site._replace(workdir=copy.workdir)
     script = render(spec, site, roles)
@@ -63,7 +63,7 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
     try:
         if copy:
             copy.make()
-        _note_submission(spec, site.folder, environ)
+        _note_submission(spec, original, site.folder, environ)
         # Private, as it holds the values of --env.
         with open(
             os.open(f"{site.folder}/job.sbatch", os.O_WRONLY | os.O_CREAT, 0o600), "wb"
@@ -84,10 +84,12 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
     return record
 
 
-def _note_submission(spec: SubmitSpec, folder: str, environ: Mapping[str, str]) -> None:
+def _note_submission(
+    spec: SubmitSpec, script: str, folder: str, environ: Mapping[str, str]
+) -> None:
     """The first line of the job record. Each task of an array starts its own from it."""
     root = find_repository(os.getcwd())
-    commit, dirty = (read_commit(root, environ) if root else None) or (None, None)
+    commit, dirty = (read_commit(root, script, environ) if root else None) or (None, None)
     fields = {"commit": commit, "dirty": dirty, "copy": spec.copy_code or None}
     event = {"version": VERSION, "event": "submitted", "time": time.time(), **fields}
     write_json(f"{folder}/{JOB_RECORD}", event)

@@ -10,6 +10,8 @@ from nodelaunch.plan.world import World
 RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
 # And where the job record and, with no --log_dir, the ranks' logs belong.
 JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"
+# And what the user knows it by: its id, its attempts before the last requeue, and its name.
+JOB_IDENTITY = "NODELAUNCH_JOB"
 # A batch script tells them which signal the ranks get when the agents get SIGWINCH.
 WARNING_VARIABLE = "NODELAUNCH_WARNING"
 # And, if it is not empty, that the job ends soon after that.
@@ -22,7 +24,7 @@ TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB_FOLDER|JOB_LOG|WARNING|REQUEUES|TRACER)"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB(_FOLDER|_LOG)?|WARNING|REQUEUES|TRACER)"
 )
 # What may differ from one attempt to the next, for the same local rank.
 OF_AN_ATTEMPT = (

@@ -44,7 +44,7 @@ class Surveyed(NamedTuple):
 
 class NodeState(NamedTuple):
     host: str
-    state: str  # "member", "spare", "dropped", "unfit" or "lost"
+    state: str  # "member", "spare", "dropped", "unfit", "lost" or "left"
     ranks: tuple[RankState, ...] = ()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nodelaunch.protocol.operating import Work
-from nodelaunch.wording import counted
+from nodelaunch.wording import counted, duration
 
 Event = dict[str, Any]  # a line of a record
 KINDS = {
@@ -79,13 +79,38 @@ class History:
 
     def causes(self) -> list[tuple[str, list[PastAttempt]]]:
         """Like ones together, the commonest first."""
-        groups: dict[str, tuple[str, list[PastAttempt]]] = {}
+        groups: dict[object, tuple[list[str], list[PastAttempt]]] = {}
         for attempt in self.attempts:
             if attempt.cause:
-                title = _title(attempt.cause)
-                key = re.sub(r"0x\w+|\d+", "", title) + str(attempt.cause["status"])
-                groups.setdefault(key, (title, []))[1].append(attempt)
-        return sorted(groups.values(), key=lambda group: -len(group[1]))
+                parts = re.split(r"(0x\w+|\d+)", _title(attempt.cause))
+                key = (*parts[::2], attempt.cause["status"])
+                shared, attempts = groups.setdefault(key, (parts, []))
+                shared[:] = [a if a == b else "*" for a, b in zip(shared, parts, strict=True)]
+                attempts.append(attempt)
+        titled = (("".join(parts), attempts) for parts, attempts in groups.values())
+        return sorted(titled, key=lambda group: -len(group[1]))
+
+
+def _time(value: Any) -> float:
+    if not 0 <= float(value) < 1e10:
+        raise ValueError(value)
+    return float(value)
+
+
+def _cause(cause: Event | None) -> Event | None:
+    """Raises for one that could not be shown."""
+    if cause:
+        texts = (cause["kind"], cause["summary"], cause.get("error", ""), cause.get("host") or "")
+        if not all(isinstance(text, str) for text in (*texts, *cause.get("notes", ()))):
+            raise TypeError(cause)
+        cause["status"] = int(cause["status"])
+    return cause or None
+
+
+def _work(fields: Event) -> Work:
+    work = Work(*(fields[name] for name in Work._fields))
+    first, last = (step if step is None else int(step) for step in (work.first_step, work.step))
+    return Work(work.basis, _time(work.began), _time(work.moved), first, last, _time(work.stepped))
 
 
 def _title(cause: Event) -> str:
@@ -108,7 +133,7 @@ def fold(events: Iterable[Event], now: float = 0.0, is_queued: bool = False) -> 
     for event in events:
         try:
             folder.take(event)
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, AttributeError):
             damaged += 1
     history = folder.close(now, is_queued)
     if damaged:
@@ -124,13 +149,14 @@ class _Folder:
         self._plan: list[tuple[str, float] | PastAttempt] = []  # kinds, each until a time
 
     def take(self, event: Event) -> None:
-        history, running, time = self._history, self._running, float(event["time"])
+        history, running, time = self._history, self._running, _time(event["time"])
         history.began = history.began or time
         match event["event"]:
             case "submitted":
                 self._phase = "queued"
                 self._note_code(event)
             case "allocated":
+                self._note_requeue_by_slurm()
                 self._begin_run(time)
                 history.requeues = int(event["requeues"])
                 self._phase = "restarting" if history.attempts else "starting"
@@ -142,10 +168,10 @@ class _Folder:
             case "attempt":
                 self._begin_attempt(event, time)
             case "progress" if running:
-                running.work = Work(**{name: event["work"][name] for name in Work._fields})
+                running.work = _work(event["work"])
                 running.ended = running.stalled = running.noticed = time
             case "resume" if running:
-                running.resumed = running.resumed or (time, event.get("step") or 0)
+                running.resumed = running.resumed or (time, int(event.get("step") or 0))
             case "attempt_end" if running:
                 self._end_attempt(running, event, time)
             case "end":
@@ -171,6 +197,8 @@ class _Folder:
 
     def close(self, now: float, is_queued: bool) -> History:
         history = self._history
+        if is_queued:
+            self._note_requeue_by_slurm()
         if now and self._running and not is_queued:
             self._running.outcome = "running"
         if now > history.ended:
@@ -190,10 +218,20 @@ class _Folder:
                 if until > cursor:
                     history.spans.append((kind, cursor, until))
                     cursor = until
+        if (unknown := history.seconds["unknown"]) >= 1:
+            why = "as when a job is killed outright; that counts against the goodput"
+            history.notes.append(f"nothing is on record for {duration(unknown)}, {why}")
         return history
 
     def _spend(self, until: float, kind: str = "") -> None:
         self._plan.append((kind or ("unknown" if self._running else self._phase), until))
+
+    def _note_requeue_by_slurm(self) -> None:
+        """As after preemption, which the job has seen only as a signal."""
+        if self._phase == "stopping":
+            self._phase = "queued"
+            for last in self._history.attempts[-1:]:
+                last.outcome += "; requeued by Slurm"
 
     def _begin_run(self, time: float) -> None:
         """A job that Slurm has requeued could not say when it lost its nodes."""
@@ -218,21 +256,22 @@ class _Folder:
         ]
 
     def _end_attempt(self, attempt: PastAttempt, event: Event, time: float) -> None:
-        attempt.work = Work(**{name: event["work"][name] for name in Work._fields})
-        attempt.stalled, attempt.noticed = float(event["stalled"]), float(event["noticed"])
-        cause = event["cause"]
+        attempt.work = _work(event["work"])
+        attempt.stalled, attempt.noticed = _time(event["stalled"]), _time(event["noticed"])
+        cause = _cause(event["cause"])
         attempt.outcome = cause["summary"] if cause else "succeeded"
         attempt.ended, attempt.cause, self._running = time, cause, None
 
     def _end_run(self, event: Event, time: float) -> None:
         history = self._history
-        history.status, history.cause = event["status"], event["cause"]
+        history.status, history.cause = event["status"], _cause(event["cause"])
         history.state = "failed" if history.status else "completed"
         self._spend(time, "stopping" if history.attempts and not self._running else "")
         self._phase, self._running = "stopping", None
 
     def _about_a_host(self, event: Event) -> Event:
-        fields = {name: event.get(name) for name in ("event", "time", "host", "rank", "summary")}
+        fields = {name: event.get(name) for name in ("event", "host", "rank")}
+        fields |= {"time": float(event["time"]), "summary": str(event["summary"])}
         return fields | {"attempt": max(len(self._history.attempts) - 1, 0)}
 
     def _note_code(self, event: Event) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from nodelaunch.protocol.operating import Status
 
-_NODE_STATES = ("member", "spare", "dropped", "unfit", "lost")
+_NODE_STATES = ("member", "spare", "dropped", "unfit", "lost", "left")
 
 
 def render_metrics(status: Status, id: str, name: str, now: float) -> str:

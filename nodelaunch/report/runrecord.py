@@ -11,6 +11,7 @@ from nodelaunch.plan.ranks import Plan, RankPlan
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.operating import JobEvent
 from nodelaunch.report.outcome import Outcome, RankEnd, signal_name, status_of
+from nodelaunch.report.secrets import redact_arguments
 
 VERSION = 1
 JOB_RECORD, RUN_RECORD = "job.jsonl", "events.jsonl"
@@ -36,7 +37,7 @@ def plan_fields(plan: Plan) -> Fields:
         "world_size": plan.world.size,
         "nodes": plan.world.nodes,
         "node_rank": plan.world.node_rank,
-        "ranks": [rank_fields(rank) for rank in plan.ranks],
+        "ranks": [rank_fields(rank) | {"argv": redact_arguments(rank.argv)} for rank in plan.ranks],
     }
 
 

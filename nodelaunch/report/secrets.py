@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -27,6 +27,22 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
         if len(value) >= 6:  # a shorter one is a setting, and would match all over the text
             text = text.replace(value, f"<{secrets[value]}>")
     return text
+
+
+def redact_arguments(argv: Sequence[str]) -> list[str]:
+    """The values of flags such as --wandb_key."""
+
+    def hides(flag: str, value: str) -> bool:
+        is_value = len(value) >= 6 and not value.startswith("-")
+        return is_value and flag.startswith("-") and is_secret(flag.replace("-", "_"))
+
+    words = []
+    for before, word in zip(["", *argv], argv, strict=False):
+        flag, _, value = word.partition("=")
+        if hides(flag, value):
+            word = f"{flag}=<hidden>"
+        words.append("<hidden>" if "=" not in before and hides(before, word) else word)
+    return words
 
 
 def redact_fields(value: T, environ: Mapping[str, str]) -> T:

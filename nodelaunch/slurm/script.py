@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
@@ -10,7 +11,14 @@ from collections.abc import Sequence
 from nodelaunch.config.roles import Role
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.config.values import is_one_line
-from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, REQUEUES, RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.variables import (
+    JOB_FOLDER,
+    JOB_IDENTITY,
+    JOB_LOG,
+    REQUEUES,
+    RESULT_FOLDER,
+    WARNING_VARIABLE,
+)
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
@@ -26,19 +34,24 @@ mkdir -p "$nl_results" && chmod go-w "$nl_results"
 nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
 rm -rf "$nl_results"/{status,released,sick,ended,addresses,rendezvous,result-*.json} # of a past run
 finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
-fail() { # STATUS CAUSE, with no quotes in CAUSE
-    echo "nodelaunch: $2" >&2
-    printf '{"version":1,"cause":{"kind":"launch","status":%d,"summary":"%s","time":%(%s)T}}\\n' \\
-        "$1" "$2" -1 >"$nl_results/result-0-script.json"
-    finish "$1"
-}
 record() { # EVENT FIELDS
-    printf '{"version": 1, "event": "%s", "time": %s, %s}\\n' "$1" "$(date +%s.%6N)" "$2" \\
-        >>"$nl_results/job.jsonl"
+    printf -v nl_event '{"version": 1, "event": "%s", "time": %s, %s}' "$1" "$(date +%s.%6N)" "$2"
+    echo "$nl_event" >>"$nl_results/job.jsonl"
+}
+fail() { # STATUS CAUSE, with no quotes in CAUSE
+    local cause
+    echo "nodelaunch: $2" >&2
+    printf -v cause '{"kind":"launch","status":%d,"summary":"%s","time":%(%s)T}' "$1" "$2" -1
+    echo "{\\"version\\":1,\\"cause\\":$cause}" >"$nl_results/result-0-script.json"
+    record end "$(printf '"summary": "%s", "status": %d, "cause": %s, "job": "%s", "name": %s' \\
+        "$2" "$1" "$cause" "$nl_job" "$nl_name")"
+    [[ ! $nl_on_event ]] || timeout -s KILL "$nl_on_event_limit" sh -c "$nl_on_event" <<<"$nl_event"
+    finish "$1"
 }
 [[ -e $nl_results/job.jsonl ]] || cp "$nl_folder/job.jsonl" "$nl_results" 2>/dev/null
 record allocated "\\"requeues\\": ${SLURM_RESTART_COUNT:-0}"
 nl_timed=$(grep -c '^{[^{]*"reason": "time limit"' "$nl_results/job.jsonl")
+nl_attempts=$(grep -c '^{"version": 1, "event": "attempt",' "$nl_results/job.jsonl")
 nl_failed=$((${SLURM_RESTART_COUNT:-0} - nl_timed))
 ((nl_failed <= nl_failure_requeues)) ||
     fail 125 "requeued more than $nl_failure_requeues times after a failure; see --failure_requeues"
@@ -58,10 +71,16 @@ warn() {
     ) &
     nl_timer=$!
 }
+could_start() { sbatch --test-only "$@" "$nl_folder/job.sbatch" &>/dev/null; }
 exclude_bad_nodes() { # Slurm takes this only for a job that is back in the queue
     local nodes=("$nl_results"/excluded/*) before IFS=,
     [[ -e ${nodes[0]} ]] && before=$(squeue --noheader --jobs="$nl_job" --format=%x) || return 0
-    scontrol update JobId="$nl_job" ExcNodeList="${before:+$before,}${nodes[*]##*/}" 2>/dev/null
+    before=$(scontrol show hostnames "${before:+$before,}${nodes[*]##*/}" | sort -u | paste -sd,)
+    if could_start && ! could_start --exclude="$before"; then
+        echo "nodelaunch: $before cannot be excluded: too few nodes would be left" >&2
+    else
+        scontrol update JobId="$nl_job" ExcNodeList="$before" 2>/dev/null
+    fi
 }
 requeue_if_due() { # STATUS
     local reason=''
@@ -153,6 +172,9 @@ def render(
     parts = [
         "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in directives) + _PREAMBLE,
         f"nl_folder={shlex.quote(site.folder)}\n"
+        f"nl_name={shlex.quote(json.dumps(job_name(spec)))}\n"
+        f"nl_on_event={shlex.quote(spec.on_event or '')}\n"
+        f"nl_on_event_limit={max(spec.on_event_timeout, 0.01):g}\n"
         f"nl_requeues={spec.requeue} nl_failure_requeues={spec.most_failure_requeues}\n"
         f"nl_patience={patience:g} nl_grace={int(spec.grace)}\n{_BEGIN}",
         _SIGNALS + traps,
@@ -164,7 +186,8 @@ def render(
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
         + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning} '
-        + f"{REQUEUES}={spec.requeue or ''}\n",
+        + f"{REQUEUES}={spec.requeue or ''}\n"
+        + f'export {JOB_IDENTITY}="$nl_job $nl_attempts "{shlex.quote(job_name(spec))}\n',
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",
         "".join(f"step {step}\n" for step in steps),

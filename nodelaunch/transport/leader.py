@@ -25,11 +25,19 @@ class Leader:
     it knows of our decision, or nobody ever will.
     """
 
-    def __init__(self, spec: Spec, rendezvous: Rendezvous, term: Term, elections: Store) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        rendezvous: Rendezvous,
+        term: Term,
+        elections: Store,
+        serves_store: bool = False,
+    ) -> None:
         self.end = ""  # as in the bulletin
         self._term, self._beat, self._tick_due = term, rendezvous.beat, 0.0
         self._mailbox = CoordinatorMailbox(term.number)
-        self._is_leaving = False
+        self._serves_store = serves_store
+        self._exit: Exited | None = None  # of our own agent
         earlier = (elections.get(f"summary/{n}") for n in reversed(range(1, term.number)))
         self._saved: Summary = decode(next(filter(None, earlier), encode(Summary())))
         last: Term = decode(elections.get(f"term/{term.number - 1}") or encode(Term(0)))
@@ -44,13 +52,16 @@ class Leader:
         """It can be called again after an error, and loses nothing. `tell` reaches our agent."""
         is_due = (began := time.monotonic()) >= self._tick_due
         for report in self._mailbox.receive(store, with_beats=is_due):
-            self._is_leaving |= report.agent == self._term.agent and type(report.event) is Exited
+            if report.agent == self._term.agent and isinstance(report.event, Exited):
+                self._exit = report.event
             self._handle(report)
         if is_due:
             self._tick_due = time.monotonic() + self._beat
             self._handle(Tick())
-        if self._is_leaving:
-            self._unsent += self._coordinator.abandon()
+        if self._exit:
+            self._unsent += self._coordinator.abandon(
+                self._exit.cause if self._serves_store else None
+            )
         if summaries := [decision for decision in self._unsent if isinstance(decision, Summary)]:
             self._saved = summaries[-1]
             elections.set(f"summary/{self._term.number}", encode(self._saved))
@@ -79,4 +90,4 @@ class Leader:
     def _end(self) -> str:
         if self._coordinator.finish:
             return "over" * self._coordinator.is_over
-        return RESIGNED * self._is_leaving
+        return RESIGNED * bool(self._exit)

@@ -85,7 +85,8 @@ class StoreClient:
 
     def _follow(self, term: Term, elections: Store) -> None:
         is_ours, mailbox = term.agent == self._agent, AgentMailbox(term.number, self._agent)
-        leader = Leader(self._spec, self._rendezvous, term, elections) if is_ours else None
+        serves = self._store.is_mortal and self._backend.may_serve
+        leader = Leader(self._spec, self._rendezvous, term, elections, serves) if is_ours else None
         with self._changed:
             self._term, self._end = term, ""
             self._changed.notify_all()

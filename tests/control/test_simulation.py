@@ -30,7 +30,7 @@ GUARDS = {
     "victims last": (Attempt.consider, "cause.secondhand * (1 + cause.is_failure)", "0"),
     "no host's clock": (Coordinator._on_state, "self._now - event.age", "event.cause.time"),
     "a cause's age": (Coordinator._on_state, "self._now - event.age", "self._now"),
-    "budget": (Budget.refusal, "used >= spec.restarts", "False"),
+    "budget": (Budget.refusal, "not self.left(now)", "False"),
     "saved start": (Coordinator._start, "self._save()", "pass"),
     "saved restart": (Coordinator._restart, "self._save()", "pass"),
     "all stop first": (Coordinator._advance, "t.running:", "t.running and not attempt.cause:"),

@@ -58,7 +58,7 @@ def test_a_stuck_command_holds_up_neither_a_restart_nor_later_events(box):
 
 
 @pytest.mark.xdist_group("slurm")
-@pytest.mark.parametrize("how", ["run", "submit"])
+@pytest.mark.parametrize("how", ["run", "elastic", "submit"])
 def test_the_end_of_a_job_that_is_stopped_is_told_once(box, with_a_spare, how):
     cli, wait = with_a_spare(how, "--on_event=cat >>told")
     cli("stop", "train.py") if how == "submit" else box.jobs[0].signal(signal.SIGTERM)

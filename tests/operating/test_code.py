@@ -7,6 +7,10 @@ import sys
 
 import pytest
 
+from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.host.git import read_commit
+from nodelaunch.jobs.codecopy import plan_copy
+
 from harness import assert_refused, until
 
 
@@ -83,7 +87,28 @@ def test_commit_and_versions_are_recorded_with_no_flag(box, repository):
     box.mark("done")
     assert job.wait() == 0
     text = box.run("report", "data/logs").out
-    assert f"commit {repository[:12]}; Python {sys.version.split()[0]}, " in text
+    assert (
+        f"commit {repository[:12]} with uncommitted changes; Python {sys.version.split()[0]}, "
+        in text
+    )
+
+
+def test_tracked_files_are_copied_from_any_folder_and_arguments_follow(
+    box, repository, monkeypatch
+):
+    monkeypatch.chdir(box.path)
+    words = ["run/new.py", f"--model={box.path}/src/model.py", f"{box.path}/src"]
+    spec = SubmitSpec({"log_dir": ["src"]}, words)
+    copy = plan_copy(spec, f"{box.path}/jobs/1", box.env)
+    assert copy.adapt(spec, {}).words == (words[0], f"--model={copy.target}/src/model.py", words[2])
+    assert [read_commit(".", f"run/{n}.py", box.env)[1] for n in ("train", "new")] == [False, True]
+
+
+def test_secrets_among_the_arguments_stay_out_of_the_record(box):
+    words = ["--wandb_key=abcdef1", "--hf-token", "abcdef2", "--max_tokens", "1000000"]
+    assert box.run("--log_dir=L", box.script(""), *words).status == 0
+    record = next(box.path.glob("L/*/events.jsonl")).read_text()
+    assert "abcdef" not in record and "1000000" in record
 
 
 def test_env_takes_patterns(box):

@@ -8,6 +8,8 @@ from playwright.sync_api import sync_playwright
 
 from nodelaunch.protocol.operating import Work
 from nodelaunch.report.history import fold
+from nodelaunch.report.page import render_page
+from nodelaunch.report.summary import as_json, as_text
 
 from harness import ROOT, assert_refused, need_program
 
@@ -58,6 +60,27 @@ def test_what_no_record_tells_is_unknown():
     history = fold([*killed, event("allocated", 500, requeues=1), *attempt(0, 500, 510, 510)])
     assert spent(history)["unknown"] == 340 and spent(history)["training"] == 59 + 9
     assert "redone is not known" in history.notes[0] and "1 line" in history.notes[-1]
+
+
+def test_a_groups_title_shows_only_what_its_causes_share():
+    errors = ("error 2 on GPU 7", "error 700 on GPU 7")
+    history = fold(e for n, error in enumerate(errors) for e in attempt(n, n, n, n, error=error))
+    assert history.causes()[0][0] == "error * on GPU 7"
+
+
+@pytest.mark.parametrize("junk", [None, 1e18, [1], "x"])
+def test_any_damaged_field_is_survived(junk):
+    def damaged(value):
+        for name, item in value.items() if isinstance(value, dict) else ():
+            yield {key: value[key] for key in value if key != name}
+            yield from (value | {name: other} for other in (junk, *damaged(item)))
+
+    whole = [event("start", 1), *attempt(0, 1, 5, 6, (0, 9), error="E", host="a", notes=["n"])]
+    whole += [event("node_lost", 7, host="a"), *attempt(1, 8, 20, 20, (3, 12))]
+    for place, original in enumerate(whole):
+        for broken in damaged(original):
+            history = fold([*whole[:place], broken, *whole[place + 1 :]])
+            assert as_text(history) and render_page(history) and json.dumps(as_json(history))
 
 
 def test_real_hang_and_redone_steps_are_measured(box):

@@ -16,12 +16,8 @@ def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
     """
     with Cluster(1, slurm=True) as cluster:
         login = cluster.on("login")
-        assert (
-            box.run(
-                "submit", "--requeue=1", "--max_restarts=1", box.script(source), via=login
-            ).status
-            == 0
-        )
+        flags = ["--requeue=1", "--max_restarts=1", "--on_event=cat >>told", "--name=it's"]
+        assert box.run("submit", *flags, box.script(source), via=login).status == 0
         follower = box.start("logs", "1", "-f", "--rank=0", via=login)
         box.read("0")
         cluster.output("login", "scontrol", "requeue", "1")  # as preemption does
@@ -31,10 +27,33 @@ def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
         until(lambda: json.loads(box.run("status", "--json", via=login).out)["jobs"][0]["live"])
         assert box.run("logs", "1", "--attempt=1", via=login).out == "rank 0: run 1\n"
         cluster.output("login", "scontrol", "requeue", "1")
-        assert follower.wait() == 125 and follower.out == "run 0\nrun 1\nrun 2\n"
+        assert follower.wait() == 0 and follower.out == "run 0\nrun 1\nrun 2\n"
         assert "more than 1 times after a failure" in follower.err
         report = json.loads(box.run("report", "1", "--json", via=login).out)
     assert [attempt["requeues"] for attempt in report["attempts"]] == [0, 1, 2]
+    assert report["seconds"]["queued"] > 20 and report["seconds"]["unknown"] == 0
+    assert report["attempts"][0]["outcome"].endswith("requeued by Slurm")
+    told = [json.loads(line) for line in (box.path / "told").read_text().splitlines()]
+    assert [event["attempt"] for event in told if event["event"] == "start"] == [0, 1, 2]
+    assert {(event["job"], event["name"]) for event in told} == {("1", "it's")}
+    assert told[-1]["status"] == 125
+
+
+def test_a_drained_node_is_not_excluded_if_the_job_could_then_never_start(box):
+    source = "on(signal.SIGUSR1, sys.exit); ready(); 'SLURM_RESTART_COUNT' in os.environ or idle()"
+    flags = ["--nodes=2", "--spare_nodes=1", "--max_restarts=1", "--requeue=1"]
+    with Cluster(3, slurm=True) as cluster:
+        login = cluster.on("login")
+        assert box.run("submit", *flags, box.script(source), via=login).status == 0
+        box.ready(2)
+        until(lambda: "node3" in box.run("status", "--json", via=login).out)
+        for _ in range(2):
+            assert box.run("drain", "1", "node3", via=login).status == 0
+        until(lambda: list(box.path.glob("*/*/excluded/node3")))
+        cluster.output("login", "scancel", "--batch", "--signal=USR1", "1")
+        assert box.run("wait", "1", via=login).status == 0
+        log = box.run("logs", via=login).out
+    assert "node3 cannot be excluded" in log and log.count("node3 is dropped") == 1
 
 
 def test_the_site_decides_on_requeues_unless_the_flags_do(box):
