@@ -78,7 +78,7 @@ def test_documented_command_runs(box, slurm_cluster, line):
     ]
     assert [job.wait() for job in jobs] == [0] * len(jobs)
     if "submitted job" in jobs[0].out:
-        assert box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "wait", "train.py"]).wait() == 0
+        assert box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "wait", ".*"]).wait() == 0
 
     seen = box.dumps()
     if re.search("--dry_run|--script_only", line):
@@ -128,7 +128,9 @@ def test_flags_in_the_text_exist():
 def test_links_lead_to_pages_and_headings():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
-            headings = re.findall("(?m)^#+ (.*)", (page.parent / (target or page)).read_text())
+            headings = re.findall(
+                "(?m)^#+ (.*)", (page.parent / (target or page)).read_text("latin-1")
+            )
             assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], page
 
 

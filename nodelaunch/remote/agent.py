@@ -72,7 +72,7 @@ class Preflight:
             self.send(m.Planned(len(ranks), plan_rows(ranks), [rank_fields(r) for r in ranks]))
             return 0
         with job.prepared():
-            self.send(m.Planned(job.world.local_size))
+            self.send(m.Planned(job.world.local_size, log_folder=job.log_folder))
             while not isinstance(self._receive(), m.Go):
                 pass
             return self._become_agent(job, setup, asked.owns_allocation)

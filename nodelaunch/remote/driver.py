@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -34,8 +32,15 @@ from nodelaunch.transport.messages import Go
 
 class Driver:
     def __init__(
-        self, launch: Launch, agent: Spec, fleet: Fleet, runtime: Runtime, live: LiveJob
+        self,
+        launch: Launch,
+        agent: Spec,
+        fleet: Fleet,
+        runtime: Runtime,
+        live: LiveJob,
+        record: str,
     ) -> None:
+        """`record` is the folder for the job record, if there is a lasting one."""
         spec, self._folder = launch.spec, live.folder
         self._fleet, self._runtime, self._console = fleet, runtime, runtime.console
         self._relay, self._narrator = Relay(spec, fleet, runtime.console), Narrator(spec)
@@ -52,10 +57,12 @@ class Driver:
         self._attempt = 0
         self._said: deque[str] = deque(maxlen=256)
         self._requests = Requests(runtime, self._on_asked)
-        record = ""
-        if isinstance(self._coordinator, Coordinator):
-            record = self._take_requests(launch, live)
-        self._recorder = Recorder(spec, live.id, record, runtime, launch.secrets)
+        self._recorder = Recorder(spec, spec.rdzv_id or live.id, record, runtime, launch.secrets)
+        if isinstance(self._coordinator, Coordinator) and launch.job_folder:
+            self._requests.poll(launch.job_folder)
+        elif isinstance(self._coordinator, Coordinator):
+            self._requests.listen(live.folder)
+            live._replace(record=record or live.folder).save()
 
     def run(self) -> Cause | None:
         fleet, events, signals = self._fleet, self._events, self._runtime.signals
@@ -77,23 +84,6 @@ class Driver:
         fleet.close(patience=0 if any(lost.values()) else 5)
         self._recorder.finish()
         return self._report(lost)
-
-    def _take_requests(self, launch: Launch, live: LiveJob) -> str:
-        """Returns the folder for the job record, if there is a lasting one."""
-        spec, folder = launch.spec, launch.job_folder
-        if folder:
-            self._requests.poll(folder)
-            return folder
-        if spec.log_dir and spec.log_dir != os.devnull:
-            # Hidden, as programs take each folder there for a node's.
-            name = f".{(spec.rdzv_id or live.id).replace('/', '-')}_driver"
-            path = os.path.abspath(os.path.join(spec.workdir or "", spec.log_dir, name))
-            with contextlib.suppress(OSError):  # it may exist on the hosts alone
-                os.makedirs(path, exist_ok=True)
-                folder = path
-        self._requests.listen(live.folder)
-        live._replace(record=folder or live.folder).save()
-        return folder
 
     def _on_asked(self, asked: Asked) -> None:
         self._recorder.write_to(self._folder)

@@ -6,6 +6,7 @@ import contextlib
 import os
 
 from nodelaunch.agent.results import leave_result
+from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
 from nodelaunch.monitors.live import LiveJob, make_live_folder, name_live_folder
@@ -70,4 +71,18 @@ def _drive(launch: Launch, runtime: Runtime, live: LiveJob) -> Cause | None:
     ranks_in_all = counted(sum(plan.size for plan in plans), "rank")
     console.info(f"{ranks_in_all} on {counted(len(plans), 'host')}, by {spec.launcher}")
     launch.on_start()
-    return Driver(launch, agent, fleet, runtime, live).run()
+    record = launch.job_folder or _record_folder(spec, live.id, plans[0].log_folder)
+    return Driver(launch, agent, fleet, runtime, live, record).run()
+
+
+def _record_folder(spec: RunSpec, id: str, first_hosts: str | None) -> str:
+    """Where the --log_dir is shared, it gains no folder: programs take each for a node's."""
+    if not (spec.log_dir and first_hosts):
+        return ""
+    if os.path.isdir(first_hosts):
+        return first_hosts
+    name = f".{(spec.rdzv_id or id).replace('/', '-')}_driver"
+    with contextlib.suppress(OSError):
+        os.makedirs(path := os.path.abspath(os.path.join(spec.log_dir, name)), exist_ok=True)
+        return path
+    return ""

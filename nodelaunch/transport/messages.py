@@ -67,6 +67,7 @@ class Planned(NamedTuple):
     size: int
     rows: Sequence[Any] = ()  # these two for a dry run
     ranks: Sequence[Any] = ()
+    log_folder: str | None = None
 
 
 class Go(NamedTuple):

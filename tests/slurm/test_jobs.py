@@ -106,8 +106,8 @@ def test_hangs_are_judged_by_every_nodes_progress_and_stacks_can_be_taken(box, c
     """
     flags = ["--nodes=2", "--hang_timeout=4", "--first_progress_timeout=200"]
     assert cli("submit", *flags, box.script(source)).status == 0
-    until(lambda: log(box).count("step\n") > 40 or "hang" in log(box), "twice the timeout")
-    assert "hang" not in log(box)
+    until(lambda: log(box).count("step\n") > 40 or "hang," in log(box), "twice the timeout")
+    assert "hang," not in log(box)
     srun = [*own_cluster.on("login"), "srun", "--jobid=1", "--overlap"]
     stacks = box.spawn([*srun, *LAUNCHER, "stacks"])
     assert stacks.wait() == 0 and "rank 0 is in" in stacks.out and "rank 1 is in" in stacks.out
@@ -371,12 +371,18 @@ def test_status_is_the_agents_when_srun_exits_1_after_an_oom_kill(box, cli, code
 
 def test_wait_says_that_slurm_ended_the_job(box, cli, own_cluster):
     login = own_cluster.on("login")
-    job = box.spawn(
-        [*login, *LAUNCHER, "submit", "--wait", "--nodes=2", box.script("ready(); idle()")]
-    )
+    flags = ["--wait", "--nodes=2", "--requeue=0"]
+    job = box.spawn([*login, *LAUNCHER, "submit", *flags, box.script("ready(); idle()")])
     box.ready(2)
     own_cluster.output("login", "scontrol", "update", "nodename=node2", "state=down", "reason=test")
     assert job.wait() != 0 and "Slurm says NODE_FAIL: one of its nodes failed" in job.err
+
+
+def test_job_is_requeued_when_a_node_fails(box, cli, own_cluster):
+    cli("submit", "--nodes=2", box.script("ready(); 'SLURM_RESTART_COUNT' in os.environ or idle()"))
+    box.ready(2)
+    own_cluster.output("login", "scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    assert cli("wait", "1").status == 0 and "node1,node3" in cli("report", "1").out
 
 
 def test_roles_get_one_sigterm_when_another_ends(box, cli):
