@@ -270,7 +270,8 @@ class _Folder:
         self._phase, self._running = "stopping", None
 
     def _about_a_host(self, event: Event) -> Event:
-        fields = {name: event.get(name) for name in ("event", "host", "rank")}
+        fields = {name: event.get(name) for name in ("event", "rank")}
+        fields["host"] = str(event.get("host") or "")
         fields |= {"time": float(event["time"]), "summary": str(event["summary"])}
         return fields | {"attempt": max(len(self._history.attempts) - 1, 0)}
 

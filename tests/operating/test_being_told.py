@@ -77,7 +77,7 @@ def test_prometheus_reads_the_metrics(box, steps):
     (box.path / "train.py").rename(box.path / name)
     job = box.start("--nproc=2", "--max_restarts=3", f"--metrics_file={path}", name)
     box.mark("fail")
-    until(lambda: metrics().get("attempt") == 1 and "step" in metrics())
+    until(lambda: (now := metrics()).get("attempt") == 1 and now["running"] and "step" in now)
     now = metrics()
     assert [now[n] for n in ("running", "restarts_total", "restarts_left", "nodesmember")] == [
         1,
