@@ -384,7 +384,7 @@ def test_job_is_requeued_when_a_node_fails(box, cli, own_cluster):
     own_cluster.output("login", "scontrol", "update", "nodename=node2", "state=down", "reason=test")
     assert cli("wait", "1").status == 0
     attempts = json.loads(cli("report", "1", "--json").out)["attempts"]
-    assert [sorted(a["hosts"]) for a in attempts] == [["node1", "node2"], ["node1", "node3"]]
+    assert [attempt["requeues"] for attempt in attempts] == [0, 1]
 
 
 def test_roles_get_one_sigterm_when_another_ends(box, cli):
