@@ -7,10 +7,8 @@ as the first release wrote them, of 56 attempts with 8 ranks a node.
 from __future__ import annotations
 
 import json
-import os
 import statistics
 import subprocess
-import time
 from pathlib import Path
 
 from measure import ENVIRONMENT, PYTHON, ROOT, Rows
@@ -18,6 +16,13 @@ from measure import ENVIRONMENT, PYTHON, ROOT, Rows
 HOSTS = [f"gpu{n:04}" for n in range(1000)]
 CAUSE = {"kind": "rank", "status": 1, "summary": "it failed", "time": 0, "error": "a line\n" * 40}
 PARSE = "import glob, json, sys; [all(map(json.loads, open(p))) for p in glob.glob(sys.argv[1])]"
+PEAK = """
+import resource, subprocess, sys, time
+began = time.monotonic()
+subprocess.run(sys.argv[1:], check=True)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.monotonic() - began, peak, file=sys.stderr)
+"""
 
 
 def line(event: str, when: float, **fields: object) -> str:
@@ -56,12 +61,11 @@ def write_run_records(folder: Path) -> int:
 
 
 def timed(*command: str) -> tuple[float, float, bytes]:
-    began = time.monotonic()
-    process = subprocess.Popen([PYTHON, *command], env=ENVIRONMENT, stdout=subprocess.PIPE)
-    output = process.stdout.read() if process.stdout else b""
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.monotonic() - began, usage.ru_maxrss / 1024, output
+    """Through a small parent, as a process's peak memory starts at its parent's."""
+    words = [PYTHON, "-c", PEAK, PYTHON, *command]
+    done = subprocess.run(words, env=ENVIRONMENT, capture_output=True, check=True)
+    took, kibibytes = map(float, done.stderr.split())
+    return took, kibibytes / 1024, done.stdout
 
 
 def run(runs: int) -> Rows:

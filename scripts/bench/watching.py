@@ -17,6 +17,8 @@ STEPS = """
         return int(open(f"/proc/{task}/schedstat").read().split()[0]) / 1e9
     dist.init_process_group("gloo")
     matrix, times = torch.rand(400, 400), []
+    for _ in range(100):  # by when the sampler has had the GIL, and so a frame
+        dist.all_reduce(torch.ones(1000))
     samplers = sys._current_frames().keys() - {threading.get_ident()}
     def spent():
         clocks = map(time.pthread_getcpuclockid, samplers)
