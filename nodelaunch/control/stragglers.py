@@ -13,6 +13,7 @@ _MARGIN = 0.2  # of the time. A share is sampled, and good to about 0.04
 _HOLD = 10.0  # by when most of the samples are new ones
 _LAG = 8.0  # of a share behind a change
 _CLUES_WAIT = 5.0
+_PROBATION = 15.0  # by when none of the samples that named it is left
 
 
 class Straggler(NamedTuple):
@@ -36,6 +37,23 @@ class StragglerPolicy:
         self.found: Straggler | None = None  # and not yet told
         self._slow_since: dict[int, float] = {}
         self._told: set[int] = set()
+        self._probation: tuple[int, float] | None = None  # a rank, and until when
+
+    def put_on_probation(self, rank: int, now: float) -> None:
+        self._probation = rank, now + _PROBATION
+
+    def has_stayed_slow(self, now: float) -> bool:
+        """True once, at the end of a probation. A rank that recovers can be found again."""
+        if not self._probation:
+            return False
+        rank, until = self._probation
+        if rank not in self._slow_since:
+            self._probation = None
+            self._told.discard(rank)
+        elif now >= until:
+            self._probation = None
+            return True
+        return False
 
     def observe(self, reports: Iterable[Progress], now: float) -> None:
         work = {rank: share for report in reports for rank, share in report.work}

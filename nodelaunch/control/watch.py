@@ -41,6 +41,7 @@ class Watch:
         self._progress: dict[str, Progress] = {}
         self.hangs = HangPolicy(self._spec, self.hangs.longest_pause)
         self._stragglers = StragglerPolicy()
+        self._accusation: Cause | None = None  # should that straggler stay slow
 
     def on_report(self, agent: str, event: on.Watched, now: float) -> None:
         match event:
@@ -74,6 +75,8 @@ class Watch:
             if overdue and (overdue.left <= 0 or not self.hangs.has_warned):
                 self.inquire(now)
             self._stragglers.observe(reports, now)
+            if self._stragglers.has_stayed_slow(now) and (cause := self._accusation):
+                self._attempt.consider(cause._replace(time=self._epoch + now), now, is_orderly=True)
             if (found := self._stragglers.found) and found.clues is None:
                 self.outbox.append((do.Examine(found.ranks[0]), ""))
 
@@ -136,4 +139,5 @@ class Watch:
         # Slowness on several nodes, or that follows a rank, is the work's and not a node's.
         may_drop = self._spec.on_straggler == "drop" and len(agents) == 1
         if may_drop and not self._bad_nodes.acquit(agent, cause):
-            self._attempt.consider(cause, now, is_orderly=True)
+            self._stragglers.put_on_probation(rank, now)
+            self._accusation = cause

@@ -106,7 +106,9 @@ def faulty(bed: str, seed: int) -> tuple[str, Row]:
         print(f"seed {seed}, {' '.join(script[1:])}: {causes[0]['summary']}", file=sys.stderr)
     elif kind == "slow":
         began = float(re.findall(r"slow from ([\d.]+)", said)[0])
-        row["longest until named (s)"] = causes[0]["time"] - began
+        row["longest until named (s)"] = (
+            min(e["time"] for e in events if e["event"] == "straggler") - began
+        )
     return kind, row
 
 

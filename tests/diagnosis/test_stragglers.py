@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from nodelaunch.control.stragglers import StragglerPolicy
 from nodelaunch.monitors.slowness import find_clues
 from nodelaunch.protocol.evidence import Progress
@@ -78,6 +80,19 @@ def test_only_a_lasting_lead_counts_and_only_once():
     assert named([(0.5, 0.5, 0.9, 0.95)] * 20) == [(10, (3, 2))]
     assert not named(([(0.5, 0.5, 0.95)] * 9 + [(0.5, 0.95, 0.5)] * 9) * 9)
     assert not named([(0.8, 0.8, 0.99)] * 100) and not named([(0.02, 0.02, 0.1)] * 100)
+
+
+@pytest.mark.parametrize(("slow_for", "dropped_at"), [(20, []), (99, [25])])
+def test_a_rank_is_dropped_only_if_it_stays_slow_after_the_warning(slow_for, dropped_at):
+    policy, dropped = StragglerPolicy(), []
+    for now in range(60):
+        work = ((0, 0.5), (1, 0.95 if now < slow_for else 0.5))
+        policy.observe([Progress(0, 0, 0, True, work=work)], now)
+        if policy.found:
+            policy.found = None
+            policy.put_on_probation(1, now)
+        dropped += [now] * policy.has_stayed_slow(now)
+    assert dropped == dropped_at
 
 
 def test_long_checkpoint_does_not_move_the_share():
