@@ -58,6 +58,9 @@ def hang_timeout(text: str) -> float:
 
 
 def pattern(text: str) -> re.Pattern[str]:
+    # Python reads grep's [[:digit:]] as a set of letters, and the line would pass unnoticed.
+    if posix := re.search(r"\[:(al(num|pha)|blank|x?digit|lower|upper|punct|space):\]", text):
+        raise ValueError(rf"expected a Python pattern, with \d, \s or a-z in place of {posix[0]}")
     try:
         compiled = re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:

@@ -37,6 +37,14 @@ def test_it_restarts_across_hosts(box, run):
     assert job.wait() == 0 and "rank 1 on node2 printed a line that matches" in job.err
 
 
-@pytest.mark.parametrize(("pattern", "said"), [("loss(", "missing )"), ("nan|", "every line")])
+@pytest.mark.parametrize(
+    ("pattern", "said"),
+    [
+        ("loss(", "missing )"),
+        ("nan|", "every line"),
+        ("loss[[:space:]]nan", "in place of [:space:]"),
+        ("loss [^[:digit:]]", "in place of [:digit:]"),
+    ],
+)
 def test_bad_pattern_is_refused(box, pattern, said):
     assert_refused(box, box.launch(1, "ready()", f"--fail_on={pattern}"), said)
