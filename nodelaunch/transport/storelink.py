@@ -34,6 +34,8 @@ class StoreLink(Link):
         self._is_needed = False
         self._line, theirs = socket.socketpair()
         self._log = nameless_file()
+        # Before 2.4, torch's stores allocate without the GIL, which only libc's allocator bears.
+        environ = {**environ, "PYTHONMALLOC": "malloc"}
         with theirs:
             stdio = (theirs.fileno(), theirs.fileno(), self._log)
             pid = spawn(own_python("nodelaunch.transport.storeclient"), environ, stdio)

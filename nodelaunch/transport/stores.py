@@ -10,6 +10,9 @@ from typing import Any
 
 _BELLS_KEPT = 64
 _ETCD_TTL = 7200
+# Starts each value. Before 2.4, torch makes a reply's bytes without the GIL, and on Python 3.10
+# that crashes if they are fewer than two.
+_PAD = b"::"
 
 
 class Store:
@@ -51,14 +54,14 @@ class TorchStore(Store):
         self._slots: list[str] = []
 
     def get(self, key: str) -> bytes:
-        # Its own get() would wait for the key. This one hands back "?" for a missing one.
-        return bytes(self._client.compare_set(self._prefix + key, "?", "")).removeprefix(b"?")
+        # Its own get() would wait for the key. This hands back what it expected of a missing one.
+        return self._compare_set(key, _PAD, b"")
 
     def set(self, key: str, value: bytes) -> None:
-        self._client.set(self._prefix + key, value)
+        self._client.set(self._prefix + key, _PAD + value)
 
     def claim(self, key: str, value: bytes) -> bytes:
-        return bytes(self._client.compare_set(self._prefix + key, "", value.decode()))
+        return self._compare_set(key, b"", value)
 
     def take_slot(self, group: str, agent: str) -> str:
         return f"{group}/{self._client.add(self._prefix + group, 1)}"
@@ -69,8 +72,10 @@ class TorchStore(Store):
             self.claim(f"{group}/{number + 1}", b"")  # its agent may have died before writing
             self._slots.append(f"{self._prefix}{group}/{number + 1}")
         if self._slots and hasattr(client, "multi_get"):  # since torch 2.1
-            return list(client.multi_get(self._slots))
-        return [client.get(key) for key in self._slots]
+            values = client.multi_get(self._slots)
+        else:
+            values = map(client.get, self._slots)
+        return [value.removeprefix(_PAD) for value in values]
 
     def ring(self, bell: str, number: int) -> None:
         if not self._is_shared:
@@ -82,6 +87,10 @@ class TorchStore(Store):
             time.sleep(Store.poll)
         else:
             self._client.wait([f"{self._prefix}{bell}/{number}"], timedelta(seconds=timeout))
+
+    def _compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
+        now = self._client.compare_set(self._prefix + key, expected, _PAD + value)
+        return bytes(now).removeprefix(_PAD)
 
 
 class EtcdStore(Store):
