@@ -70,8 +70,12 @@ class Standby:
         process.take_stdio(stdio)
         # What the imports have set comes back when the script reaches them.
         process.set_variables(process.changes(dict(os.environ), self._environ | rank["env"]))
-        for finder in sys.meta_path:  # files may have come since they looked
-            getattr(finder, "invalidate_caches", bool)()
+        # Files may have come since the finders looked. PathFinder's own way to forget imports json
+        # and more in Python 3.13, which would hide the user's modules of those names.
+        sys.path_importer_cache.clear()
+        for finder in sys.meta_path:
+            if finder is not sys.modules["_frozen_importlib_external"].PathFinder:
+                getattr(finder, "invalidate_caches", bool)()
         if record:
             recorder = Recorder(self._script)
             recorder.start([warm.step for warm in self._warm])

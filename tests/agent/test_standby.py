@@ -262,7 +262,8 @@ import numpy, torch
 if __name__ == "__main__":
     unseeded = [random.random(), numpy.random.rand(), torch.rand(1).item()]
     random.seed(1), numpy.random.seed(1), torch.manual_seed(1)
-    import torch._dynamo
+    if not torch.__version__.startswith("1."):
+        import torch._dynamo
     seeded = [random.random(), numpy.random.rand(), torch.rand(1).item()]
     loader = torch.utils.data.DataLoader(range(9), num_workers=1)
     seen = [early, unseeded, seeded, torch.get_num_threads(), sum(map(int, loader))]
