@@ -160,7 +160,8 @@ def test_a_thousand_restarts_leak_nothing(box):
         box.mark(f"go{attempt}")
     assert job.wait() == 0
     assert usage[0][0] == usage[1][0]
-    assert usage[1][1] - usage[0][1] < 3 << 20  # each attempt keeps its line for the final report
+    # An attempt keeps 3 to 4 KiB: its line for the summary, and its two events for `report`.
+    assert (usage[1][1] - usage[0][1]) / 900 < 5 << 10
 
 
 def test_lost_time_runs_from_output_to_output_and_its_phases_are_recorded(box):
