@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness import FAULTS, TRAIN, need, until
-from warm import FAILS_ONCE, await_standbys, events, install, restart
+from warm import FAILS_ONCE, await_standbys, events, install, restart, standbys
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -98,8 +98,9 @@ def test_standby_holds_no_gpu_memory_and_leaves_out_a_library_that_would(box, gp
     source = "import asks, eager" + FAILS_ONCE + "print(asks.EARLY, eager.EARLY)"
     job = box.launch(1, source, "--max_restarts=1", "--log_dir=logs")
     await_standbys(job)
-    (pid,) = events(box, "standby")[-1]["pids"]
-    assert "/dev/nvidia-uvm" not in {os.readlink(fd.path) for fd in os.scandir(f"/proc/{pid}/fd")}
+    (standby,) = standbys(box)
+    fds = os.scandir(f"/proc/{standby.pid}/fd")
+    assert "/dev/nvidia-uvm" not in {os.readlink(fd.path) for fd in fds}
     assert restart(box, job).out == "True False\n"
 
 

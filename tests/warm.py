@@ -2,6 +2,10 @@
 
 import json
 
+import psutil
+
+from harness import until
+
 # Each fake library notes whether it was imported before the script began.
 EARLY = "import os, sys; EARLY = 'probe' not in sys.modules\n"
 FAILS_ONCE = "\nif not ATTEMPT: ready(); await_mark('fail'); sys.exit(1) if RANK == 0 else idle()\n"
@@ -45,6 +49,12 @@ def install(box, **sources):
 
 def await_standbys(job, count=1):
     job.await_text(" ready, in ", count)
+
+
+def standbys(box):
+    """The record is written in the background, so it may trail the console."""
+    event = until(lambda: events(box, "standby"), "the standbys' record")[-1]
+    return [psutil.Process(pid) for pid in event["pids"]]
 
 
 def restart(box, job):

@@ -7,7 +7,6 @@ import signal
 import uuid
 from pathlib import Path
 
-import psutil
 import pytest
 
 from nodelaunch.host.memory import read_headroom, read_memory
@@ -15,15 +14,11 @@ from nodelaunch.host.memory import read_headroom, read_memory
 from harness import LAUNCHER, NOBODY, TRAIN, alive, need, need_root, need_torch, until
 from machines import put
 from terminal import Terminal
-from warm import FAILS_ONCE, PORTRAIT, await_standbys, events, install, restart
+from warm import FAILS_ONCE, PORTRAIT, await_standbys, events, install, restart, standbys
 
 FLAGS = ("--max_restarts=1", "--log_dir=logs")
 SAYS = "import lib" + FAILS_ONCE + "print('early' if lib.EARLY else 'late')"
 THREADED = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
-
-
-def standbys(box):
-    return [psutil.Process(pid) for pid in events(box, "standby")[-1]["pids"]]
 
 
 def portraits(box, command, **options):
