@@ -20,19 +20,20 @@ import json
 import os
 import random
 import struct
-import sys
 import threading
 import time
 from collections import deque
 from typing import Any
 
 from .process import read
+from .threads import current_frames, wait_until_clear
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 _WAITING_FILES = ("/distributed_c10d.py", "/pipelining/schedules.py")
 _INTERVAL = 0.05
 _MOST_COST = 0.002  # of a core: in a large job a dump lists thousands of ranks
 _STALL = 5.0
+_MOST_UNREAD = 2.0  # seconds for which a thread that gets no core may put off the samples
 _SLICE, _SLICES = 2.0, 7
 _watched: set[int] = set()  # by pid
 
@@ -65,7 +66,7 @@ def _has_threads_to_spare() -> bool:
 
 def _is_in_send_or_receive() -> bool:
     """Gloo does not record them."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = current_frames().get(threading.main_thread().ident or 0)
     return bool(frame and frame.f_code.co_filename.endswith(_WAITING_FILES))
 
 
@@ -93,6 +94,7 @@ class Sampler:
         self._known: set[int] = set()  # the ids of the groups' objects
         self._finished = 0
         self._finished_at = self._waiting_since = 0.0
+        self._read_at = time.monotonic()
         self._has_stalled = False
         self._slice = WorkShare()
         self._sample = b""
@@ -115,8 +117,12 @@ class Sampler:
 
     def _take_sample(self) -> None:
         now, finished, is_waiting = time.monotonic(), 0, False
-        for dump in self._dumps:
-            for status in json.loads(dump(False))["pg_status"].values():
+        if not wait_until_clear() and now - self._read_at < _MOST_UNREAD:
+            self._slice.add(now, is_waiting=False, has_moved=False)  # it waits for a core
+            return
+        self._read_at = now
+        for dumped in [dump(False) for dump in self._dumps]:
+            for status in json.loads(dumped)["pg_status"].values():
                 enqueued, started, completed = (
                     int(status[f"last_{stage}_collective"])
                     for stage in ("enqueued", "started", "completed")
@@ -152,6 +158,7 @@ class Sampler:
 
     def _write_records(self, suffix: str) -> bool:
         self._note_groups()
+        wait_until_clear()
         return self._write(suffix, b"[%s]" % b",".join(dump(True) for dump in self._dumps))
 
     def _write(self, suffix: str, data: bytes, flags: int = os.O_CREAT | os.O_TRUNC) -> bool:
