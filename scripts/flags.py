@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from nodelaunch.cli.completion import FLAGS
 from nodelaunch.cli.help import by_group, explain, spell
+from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.options import Options
 from nodelaunch.config.spec import Spec
 

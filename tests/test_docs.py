@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import nodelaunch
-from nodelaunch.cli.completion import FLAGS
 from nodelaunch.cli.main import COMMANDS
+from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.hostfile import parse_hostfile
 from nodelaunch.config.spec import Spec
 

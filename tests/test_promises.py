@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import nodelaunch
-from nodelaunch.cli.completion import FLAGS
+from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.spec import Spec
 
 from harness import ROOT

@@ -12,6 +12,7 @@ from nodelaunch.cli.commands import COMMANDS
 from nodelaunch.cli.parsing import parse
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
+from nodelaunch.report.origins import tell_origins
 from nodelaunch.report.text import describe_idle_flags, describe_world
 from nodelaunch.wording import closest, quoted
 
@@ -42,6 +43,7 @@ Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse(Spec, argv, environ)
     spec.check()
+    tell_origins(spec)
     if spec.runs_file:
         _refuse_if_meant_for_a_command(spec)
     return run_here(spec, environ)

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from nodelaunch.cli.run import main as run_main
 from nodelaunch.cli.run import parse_run
-from nodelaunch.config.options import Group
+from nodelaunch.config.commandflags import CheckSpec
 from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.values import seconds
 from nodelaunch.errors import LaunchError
 from nodelaunch.remote.inputs import find_hosts
 from nodelaunch.remote.selftest import MARK
@@ -40,13 +39,6 @@ _COLUMNS = {
     "memlock": "memlock",
 }
 Facts = dict[str, Any]
-
-
-class CheckSpec(RunSpec):
-    timeout = Group("The check").value("SECONDS", seconds, 60.0, "For each collective.")
-
-    def _check_json(self) -> None:
-        """Here it also gives the result."""
 
 
 class Trial(NamedTuple):
@@ -139,7 +131,7 @@ def _as_json(
 
 
 def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
-    quietly = flags.replace(module=1, no_local_rank=1, quiet=1)
+    quietly = flags.replace(module=1, no_local_rank=1, quiet=1, no_defaults=1)
     return [*quietly.argv(), "nodelaunch.remote.selftest", str(spec.timeout)]
 
 

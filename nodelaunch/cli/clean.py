@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group, Options
+from nodelaunch.config.commandflags import CleanFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.processes import Process, all_processes
 from nodelaunch.monitors.live import LiveJob, find_jobs
@@ -26,12 +26,8 @@ killed at once. Running jobs are never touched.
 """
 
 
-class Flags(Options):
-    dry_run = Group("Flags").switch("Only list them.")
-
-
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(Flags, argv, environ)
+    flags = parse(CleanFlags, argv, environ)
     if flags.words:
         raise LaunchError(f"clean takes no arguments, got {quoted(flags.words[0])}")
     destroyed = [job for job in find_jobs(environ) if not job.is_running]

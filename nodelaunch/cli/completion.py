@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-from nodelaunch.cli import check, clean, jobs, logs, report, status, steer
+from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.options import Options
-from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
-from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
 
-FLAGS: dict[str, type[Options]] = {
-    "run": RunSpec,
-    "check": check.CheckSpec,
-    "submit": SubmitSpec,
-    "status": status.Flags,
-    "wait": jobs.WaitFlags,
-    "logs": logs.Flags,
-    "stop": jobs.StopFlags,
-    "report": report.Flags,
-    **dict.fromkeys(("signal", "restart", "drain"), steer.Flags),
-    "stacks": Options,
-    "clean": clean.Flags,
-}
 _SCRIPTS = {
     "bash": """\
 _nodelaunch() {

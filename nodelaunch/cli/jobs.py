@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group, Options
-from nodelaunch.config.values import seconds
+from nodelaunch.config.commandflags import JobFlags, StopFlags, WaitFlags
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, named
 from nodelaunch.jobs.logs import Log, Printer
@@ -22,20 +21,6 @@ usage: nodelaunch wait JOB...          wait for their end, and exit with their s
 
 JOB is an id, a name, or a regular expression that matches whole names.
 """
-_flags = Group("Flags")
-
-
-class Flags(Options):
-    interleaved = True
-    json = _flags.switch("Print the jobs as JSON.")
-
-
-class WaitFlags(Flags):
-    timeout = _flags.value("SECONDS", seconds, None, "Give up after so long, with status 124.")
-
-
-class StopFlags(Flags):
-    all = _flags.switch("All of your nodelaunch jobs.")
 
 
 def wait(argv: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -88,7 +73,7 @@ def _status_of(jobs: Sequence[Job]) -> int:
     return next(filter(None, statuses), 0)
 
 
-def _words(flags: Flags) -> Sequence[str]:
+def _words(flags: JobFlags) -> Sequence[str]:
     if not flags.words:
         raise LaunchError(
             "name a job, by its id, its name or a regex; nodelaunch status lists them"
@@ -96,7 +81,7 @@ def _words(flags: Flags) -> Sequence[str]:
     return flags.words
 
 
-def _show(jobs: Sequence[Job], flags: Flags, causes: bool) -> None:
+def _show(jobs: Sequence[Job], flags: JobFlags, causes: bool) -> None:
     if flags.json:
         print(as_json(jobs))
         return

@@ -9,9 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nodelaunch.cli import jobs
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group
-from nodelaunch.config.ranges import parse_ranges
-from nodelaunch.config.values import integer, nonempty
+from nodelaunch.config.commandflags import LogsFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries
 from nodelaunch.jobs.logs import Choice, Log, Printer, rank_logs
@@ -26,32 +24,10 @@ usage: nodelaunch logs [FLAGS] [JOB]
 Show the output of a job; by default, of the latest that you have submitted or detached.
 JOB is an id, a name, a log folder, or a regular expression that matches whole names.
 """
-_flags = Group("Flags")
-
-
-class Flags(jobs.Flags):
-    follow = _flags.switch(
-        "Go on until the job ends, across restarts and requeues.", aliases=["-f"]
-    )
-    lines = _flags.value(
-        "N",
-        integer(0, 10**9),
-        None,
-        "Only the last N lines; of each rank, where they are told apart.",
-        aliases=["-n"],
-    )
-    rank = _flags.value("RANKS", parse_ranges, None, "Only these ranks, such as 0 or 0-3,8.")
-    host = _flags.value("NAME", nonempty, None, "Only the ranks of this host.")
-    attempt = _flags.value(
-        "N",
-        integer(-(10**9), 10**9),
-        None,
-        "Only this attempt, as report numbers it; -1 is the latest.",
-    )
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(Flags, argv, environ)
+    flags = parse(LogsFlags, argv, environ)
     targets = [target for word in flags.words for target in find_targets(word, environ)]
     if not (targets := targets or list(map(of_entry, all_entries(environ)))):
         raise LaunchError("you have no jobs; nodelaunch submit starts one")

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from nodelaunch.config.options import Option, Options
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.environment import expand_home
+from nodelaunch.host.defaults import apply_defaults
 from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T", bound=Options)
-_OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
 
 
 class HelpWanted(Exception):
@@ -36,6 +35,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
+    return apply_defaults(parse_as_typed(kind, argv), environ)
+
+
+def parse_as_typed(kind: type[T], argv: Sequence[str]) -> T:
     """argparse gets one flag at a time. Given the whole line, it would take the script for the
     value of --tee, and refuse an argument of the script's that abbreviates two of our flags.
     """
@@ -49,7 +52,7 @@ def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
         name, text = _read_flag(parser, word, kind)
         text = _take_value(declared[name], word, words) if text is None else text
         given.setdefault(name, []).append(text)
-    return expand_home(kind(_with_variables(given, declared, environ), [*passed, *words]))
+    return kind(given, [*passed, *words])
 
 
 def _is_flag(word: str) -> bool:
@@ -96,17 +99,3 @@ def _take_value(option: Option[Any], flag: str, words: list[str]) -> str:
             f"if that is the value, write {flag}={words[0]}"
         )
     return words.pop(0)
-
-
-def _with_variables(
-    given: dict[str, list[str]], declared: Mapping[str, Option[Any]], environ: Mapping[str, str]
-) -> dict[str, list[str]]:
-    for name, option in declared.items():
-        # An operator's PET_NNODES and the like must not contradict what the flags say.
-        overruled = "world_info" in given or ("standalone" in given and name.startswith(_OF_NODES))
-        wanted = [v for v in option.variables if not (overruled and v.startswith("PET_"))]
-        variable = next((v for v in wanted if environ.get(v)), None)
-        if variable and name not in given:
-            option.read(environ[variable], source=variable)
-            given[name] = [environ[variable]]
-    return given

@@ -8,8 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group, Options
-from nodelaunch.config.values import nonempty
+from nodelaunch.config.commandflags import ReportFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import ask_status
 from nodelaunch.jobs.reading import Records, find_records
@@ -26,17 +25,10 @@ usage: nodelaunch report JOB [--json] [--html FILE]
 Show a job's attempts, its causes of failure, its dropped nodes, and where its time went.
 JOB is an id, a name, a job's folder or a --log_dir. It may still be running.
 """
-_flags = Group("Flags")
-
-
-class Flags(Options):
-    interleaved = True
-    json = _flags.switch("Print it as JSON.")
-    html = _flags.value("FILE", nonempty, None, "Write it as one page, with a timeline.")
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(Flags, argv, environ)
+    flags = parse(ReportFlags, argv, environ)
     history = _read(find_target(flags.words, environ), environ)
     if flags.html:
         try:

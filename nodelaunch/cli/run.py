@@ -7,10 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from nodelaunch.cli.parsing import parse
+from nodelaunch.cli.parsing import parse_as_typed
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.values import OWN_PID
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.defaults import apply_defaults
 from nodelaunch.host.environment import with_interpreter_on_path
 from nodelaunch.host.machine import read_machine
 from nodelaunch.plan.agents import agent_spec, needs_counting, plan_offline
@@ -18,6 +19,7 @@ from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import apply_settings, gather_settings
 from nodelaunch.remote.inplace import place_run
 from nodelaunch.remote.inputs import Launch, is_this_host, read_env_files
+from nodelaunch.report.origins import tell_origins
 from nodelaunch.wording import quoted
 
 T = TypeVar("T", bound=RunSpec)
@@ -36,10 +38,12 @@ Start an agent on every host, and behave like one local job. With no hosts, run 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     spec = parse_run(RunSpec, argv, environ)
     spec.check()
+    tell_origins(spec)
     spec, hosts = place_run(spec, environ)
     settings, warnings = gather_settings(spec, environ, read_env_files(environ))
     idle = [*(() if spec.detach else ("name", "job_dir")), *(("stdin_rank",) if hosts[1:] else ())]
-    warnings += [f"--{name} has no effect on this job" for name in idle if name in spec.given]
+    typed = spec.given.keys() - spec.origins.keys()
+    warnings += [f"--{name} has no effect on this job" for name in idle if name in typed]
     notes = [f"warning: {warning}" for warning in warnings if spec.verbosity != "error"]
     if spec.dry_run or spec.verbosity == "debug":
         notes.append(
@@ -59,10 +63,11 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
 def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
     # On a pod, an operator's PET_NODE_RANK and the like describe that pod and not our hosts.
     environ = {name: value for name, value in environ.items() if not name.startswith("PET_")}
-    spec = parse(kind, argv, environ)
+    spec = parse_as_typed(kind, argv)
     if spec.extra_launch_args:
         extra = [f"--{flag.strip().lstrip('-')}" for flag in spec.extra_launch_args.split(",")]
-        spec = parse(kind, [*extra, *spec.replace(extra_launch_args=None).argv()], environ)
+        spec = parse_as_typed(kind, [*extra, *spec.replace(extra_launch_args=None).argv()])
+    spec = apply_defaults(spec, environ)
     if spec.save_pid == OWN_PID:  # one name on every host, which whoever started us knows
         spec = spec.replace(save_pid=os.getpid())
     return spec.replace(enable_elastic_training=1) if spec.elastic_training else spec

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from nodelaunch.cli import jobs
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group
+from nodelaunch.config.commandflags import StatusFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import ask_status
 from nodelaunch.jobs.entries import all_entries
@@ -35,14 +35,8 @@ _REFRESH = 2.0
 _SLURM_EVERY = 15.0
 
 
-class Flags(jobs.Flags):
-    watch = Group("Flags").switch(
-        "Keep showing its nodes and ranks, the odd ones first, until it ends."
-    )
-
-
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    flags = parse(Flags, argv, environ)
+    flags = parse(StatusFlags, argv, environ)
     if flags.watch:
         _watch(find_target(flags.words, environ, must_run=True), flags, environ)
         return 0
@@ -55,7 +49,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     return 0
 
 
-def _watch(target: Target, flags: Flags, environ: Mapping[str, str]) -> None:
+def _watch(target: Target, flags: StatusFlags, environ: Mapping[str, str]) -> None:
     is_screen, looked = sys.stdout.isatty() and not flags.json, 0.0
     found: dict[Target, Job] = {}
     while True:
@@ -114,7 +108,9 @@ def _ask(found: Mapping[Target, Job], action: str) -> dict[Target, Status]:
     return ask_status(running, action)
 
 
-def _describe(found: Mapping[Target, Job], statuses: Mapping[Target, Status], flags: Flags) -> str:
+def _describe(
+    found: Mapping[Target, Job], statuses: Mapping[Target, Status], flags: StatusFlags
+) -> str:
     if flags.json:
         listed: dict[str, list[object]] = {"jobs": [], "foreground": []}
         for target, job in found.items():

@@ -6,8 +6,7 @@ import signal as signals
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Group, Options
-from nodelaunch.config.values import seconds
+from nodelaunch.config.commandflags import SteerFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import request
 from nodelaunch.jobs.targets import find_target
@@ -21,13 +20,6 @@ usage: nodelaunch signal JOB NAME   send a signal, such as USR1, to every rank
 JOB is the id, the name or the log folder of a running job of yours. Each waits for the outcome.
 Before a restart or a drain, the ranks get SIGTERM and the whole --grace.
 """
-
-
-class Flags(Options):
-    interleaved = True
-    timeout = Group("Flags").value(
-        "SECONDS", seconds, 900.0, "Stop waiting after so long, with status 124."
-    )
 
 
 def signal(argv: Sequence[str], environ: Mapping[str, str]) -> int:
@@ -48,14 +40,14 @@ def drain(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     return _steer(flags, "drain", flags.words[1], environ)
 
 
-def _parse(argv: Sequence[str], environ: Mapping[str, str], usage: str) -> Flags:
-    flags = parse(Flags, argv, environ)
+def _parse(argv: Sequence[str], environ: Mapping[str, str], usage: str) -> SteerFlags:
+    flags = parse(SteerFlags, argv, environ)
     if len(flags.words) != usage.count(" "):
         raise LaunchError(f"expected nodelaunch {usage}; nodelaunch status lists your jobs")
     return flags
 
 
-def _steer(flags: Flags, action: str, argument: str, environ: Mapping[str, str]) -> int:
+def _steer(flags: SteerFlags, action: str, argument: str, environ: Mapping[str, str]) -> int:
     target = find_target(flags.words[:1], environ, must_run=True)
     answer = request(target, action, argument, environ, flags.timeout)
     if not answer.is_done:

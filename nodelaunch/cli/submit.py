@@ -6,12 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.jobs import as_json, follow
-from nodelaunch.cli.parsing import parse
+from nodelaunch.cli.parsing import parse_as_typed
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.jobs.entries import entries_of
 from nodelaunch.jobs.states import look
-from nodelaunch.jobs.submitting import script_if_dry, submit_job
+from nodelaunch.jobs.submitting import complete, script_if_dry, submit_job
 from nodelaunch.plan.envfile import match_patterns
+from nodelaunch.report.origins import tell_origins
 
 HELP = """
 usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]
@@ -26,14 +27,15 @@ Write a job folder with an sbatch script, and submit it. One agent runs on each 
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    spec = parse(SubmitSpec, argv, {})  # the agents will read the PET_ variables for themselves
+    spec, roles = complete(parse_as_typed(SubmitSpec, argv), environ)
+    tell_origins(spec)
     for pattern, _ in spec.env:
         if not match_patterns([(pattern, None)], environ):
             print(f"nodelaunch: warning: --env {pattern} matches no variable", file=sys.stderr)
-    if script := script_if_dry(spec, environ):
+    if script := script_if_dry(spec, roles, environ):
         print(script, end="")
         return 0
-    record = submit_job(spec, environ)
+    record = submit_job(spec, roles, environ)
     if spec.json:
         print(as_json(look(entries_of(record), environ)))
         return 0

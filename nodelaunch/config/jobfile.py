@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import graphlib
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from nodelaunch.config import values
 from nodelaunch.config.limits import MAX_NODES
 from nodelaunch.config.roles import Role
 from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.config.toml import parse_toml
 from nodelaunch.errors import LaunchError
 from nodelaunch.wording import closest, quoted
 
@@ -33,7 +33,7 @@ _KEYS: dict[str, tuple[type | tuple[type, ...], str]] = {
 
 def parse_job_file(text: str, source: str) -> tuple[dict[str, list[str]], list[Role]]:
     """The flags that the file gives, and its roles."""
-    document = _parse_toml(text, source)
+    document = parse_toml(text, source)
     flags, declared = {}, SubmitSpec.declared()
     own = [name for name in vars(SubmitSpec) if name in declared] + ["grace", "hang_timeout"]
     if str(document.get("version", VERSION)) != str(VERSION):
@@ -50,18 +50,6 @@ def parse_job_file(text: str, source: str) -> tuple[dict[str, list[str]], list[R
     roles = [_read_role(name, table, f"{source}: roles.{name}") for name, table in tables.items()]
     _check_order(roles, source)
     return flags, roles
-
-
-def _parse_toml(text: str, source: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    try:
-        document: dict[str, Any] = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LaunchError(f"{source}: {error}; expected TOML, with text in quotes") from None
-    return document
 
 
 def _known(key: str, keys: Sequence[str], where: str) -> str:

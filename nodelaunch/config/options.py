@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from nodelaunch.config.values import boolean
 from nodelaunch.errors import LaunchError
-from nodelaunch.wording import quoted
+from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -65,6 +65,22 @@ class Option(Generic[T]):
             return False
         return True
 
+    def texts_of(self, value: object) -> tuple[str, ...]:
+        """A value from Python or TOML, as it would be typed. Empty for one that says "not this"."""
+        if isinstance(value, Mapping):
+            value = [f"{key}={item}" for key, item in value.items()]
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            import shlex
+
+            texts = tuple(map(str, value))
+            join = shlex.join if self.metavar in ("'ARGS'", "COMMAND", "CMD") else ",".join
+            return texts if self.repeats or not texts else (join(texts),)
+        if isinstance(value, bool) and not self.metavar:
+            return (str(int(value)),)
+        if value is None or value is False:
+            return ()
+        return (self.bare or "true",) if value is True else (str(value),)
+
     def read(self, text: str, source: str | None = None) -> Any:
         try:
             return self.parse(text)
@@ -102,16 +118,31 @@ class Options:
     interleaved = False  # whether flags may also follow the words
 
     def __init__(
-        self, given: Mapping[str, Sequence[str]] | None = None, words: Sequence[str] = ()
+        self,
+        given: Mapping[str, Sequence[str]] | None = None,
+        words: Sequence[str] = (),
+        origins: Mapping[str, str] | None = None,
     ) -> None:
+        """`origins` says where each flag that was not typed is from."""
         self.given = {name: tuple(texts) for name, texts in (given or {}).items()}
         self.words = tuple(words)
+        self.origins = {name: at for name, at in (origins or {}).items() if name in self.given}
         self.parsed: dict[str, Any] = {}
         declared = self.declared()
         for name, texts in self.given.items():
             option = declared[name]
             values = tuple(option.read(text) for text in texts)
             self.parsed[name] = values if option.repeats else values[-1]
+
+    @classmethod
+    def from_values(cls: type[Self], values: Mapping[str, object], words: Sequence[str]) -> Self:
+        """From the keyword arguments of a Python function."""
+        declared = cls.declared()
+        for name in values.keys() - declared.keys():
+            hint = "".join(f"did you mean {close}?" for close in closest(name, declared))
+            raise LaunchError(f"there is no flag {quoted(name)}; {hint or 'see --help'}")
+        given = {name: declared[name].texts_of(value) for name, value in values.items()}
+        return cls({name: texts for name, texts in given.items() if texts}, words)
 
     @classmethod
     def declared(cls) -> dict[str, Option[Any]]:
@@ -130,19 +161,23 @@ class Options:
         """A copy with these flags given as on a command line; None takes one away."""
         given = {name: value for name, value in self.given.items() if name not in texts}
         given.update({name: (str(text),) for name, text in texts.items() if text is not None})
-        return type(self)(given, self.words)
+        origins = {name: origin for name, origin in self.origins.items() if name not in texts}
+        return type(self)(given, self.words, origins)
+
+    def takes_default(self, name: str) -> bool:
+        """Whether a default for that flag goes with this command, and with the flags it has."""
+        return True
 
     def narrow(self, base: type[Self]) -> Self:
         """The part of this command line that `base` declares."""
         known = base.declared()
-        return base({k: v for k, v in self.given.items() if k in known}, self.words)
+        return base({k: v for k, v in self.given.items() if k in known}, self.words, self.origins)
 
     def spelled(self, name: str) -> str:
         """A flag with its value, for a message."""
-        text = self.given[name][-1]
-        return (
-            f"--{name} {text}" if self.declared()[name].metavar and len(text) < 20 else f"--{name}"
-        )
+        text, origin = self.given[name][-1], self.origins.get(name)
+        value = f" {text}" if self.declared()[name].metavar and len(text) < 20 else ""
+        return f"--{name}{value}" + (f" (from {origin})" if origin else "")
 
     def argv(self) -> list[str]:
         declared = self.declared()

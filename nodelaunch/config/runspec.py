@@ -73,6 +73,12 @@ class RunSpec(Spec):
     workdir = _environment.value("DIR", nonempty, None, "The hosts' directory. Default: this one.")
     venv_script = _environment.value("FILE", nonempty, None, "Source this in bash on each host.")
 
+    def takes_default(self, name: str) -> bool:
+        if name == "world_info" or (name == "node_rank" and not self.no_ssh):
+            return False
+        pairs = (("hostfile", "host"), ("nproc_per_node", "num_gpus"))
+        return super().takes_default(name) and not self.is_overruled(name, *pairs)
+
     def check(self) -> None:
         super().check()
         if self.hostfile and self.host:

@@ -62,6 +62,7 @@ class Spec(Options):
     role = _world.value("NAME", str, "default", "The ranks' ROLE_NAME.", pet=True)
     dry_run = _world.switch("Show what would run where, and start nothing.")
     json = _world.switch("Print as JSON: the plan of --dry_run, a submitted job, or a check.")
+    no_defaults = _world.switch("Take no flag from NODELAUNCH_ variables or pyproject.toml.")
 
     module = _program.switch("Run the script as `python -m` does.", aliases=["-m"], pet=True)
     no_python = _program.switch("Run the script itself, as a program.", pet=True)
@@ -367,7 +368,7 @@ class Spec(Options):
 
     @property
     def is_job_file(self) -> bool:
-        return self.words[0].lower().endswith(".toml")
+        return bool(self.words) and self.words[0].lower().endswith(".toml")
 
     @property
     def runs_python(self) -> bool:
@@ -416,7 +417,29 @@ class Spec(Options):
             idle.add("log_keep")
         if not (has_log_folder or self.enable_each_rank_log):
             idle.add("log_max_size")
-        return [f"--{name}" for name in self.given if name in idle]
+        return [f"--{name}" for name in self.given if name in idle - self.origins.keys()]
+
+    def takes_default(self, name: str) -> bool:
+        if name == "json":
+            return self.dry_run
+        if name.startswith(_OF_NODES) and self.standalone:
+            return False
+        if name == "standalone" and any(flag.startswith(_OF_NODES) for flag in self.given):
+            return False
+        return not self.is_overruled(name, *_CONFLICTS, *_ALTERNATIVES)
+
+    def is_overruled(self, name: str, *pairs: tuple[str, ...]) -> bool:
+        """Whether a flag that it is paired with is in effect."""
+        return any(self.parsed.get(b if name == a else a) for a, b, *_ in pairs if name in (a, b))
+
+    @classmethod
+    def is_inherited(cls, name: str) -> bool:
+        """Whether a default also holds for a launch inside a rank. One that lays out the outer job,
+        or names its files, must not.
+        """
+        of_layout = (group.title for group in (_world, _placement, _rendezvous))
+        option = cls.declared().get(name)  # or it is of `run` or `submit`, and so about hosts
+        return bool(option and option.group not in of_layout and not name.startswith(_OF_ONE_JOB))
 
     def check(self) -> None:
         """Refuse flags that contradict each other."""
@@ -439,6 +462,13 @@ class Spec(Options):
             raise LaunchError("--json shows a plan; add --dry_run")
 
 
+_OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
+_OF_ONE_JOB = (
+    *("snapshot_", "on_event", "metrics_file", "save_pid", "wrap", "stdin_rank"),
+    *("module", "no_python", "run_path", "ranks_filter", "local_ranks_filter"),
+)
+# Two ways to say one thing, of which a default must not add the other.
+_ALTERNATIVES = (("quiet", "log_level"), ("world_info", "nnodes"))
 _CONFLICTS = (
     ("module", "no_python", "exclude each other"),
     ("preload", "no_python", "exclude each other, as only Python ranks can be forked"),

@@ -11,6 +11,9 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.config.values import array_tasks, integer, line, nonempty, one_of, slurm_option
 from nodelaunch.errors import LaunchError
 
+NOT_OF_ROLES = ("preload", "module", "no_python", "nnodes")
+_OF_A_PLACE = ("world_info", "node_rank", "standalone")
+
 _job = Group("The Slurm job")
 _preemption = Group("Preemption")
 _container = Group("Containers")
@@ -97,9 +100,17 @@ class SubmitSpec(Spec):
         default = self.requeue if "requeue" in self.given else 10
         return default if self.failure_requeues is None else self.failure_requeues
 
+    def takes_default(self, name: str) -> bool:
+        if name in _OF_A_PLACE or (self.is_job_file and name in NOT_OF_ROLES):
+            return False
+        if name in ("json", "wait"):
+            return not (self.script_only or self.dry_run or self.json or self.wait)
+        pairs = (("gpus_per_node", "gres"), ("nodes", "nnodes"))
+        return super().takes_default(name) and not self.is_overruled(name, *pairs)
+
     def check(self) -> None:
         super().check()
-        for flag in ("world_info", "node_rank", "standalone"):
+        for flag in _OF_A_PLACE:
             if flag in self.given:
                 raise LaunchError(f"Slurm gives each node its place; drop --{flag}")
         if self.nodes and self.nnodes and self.nodes < self.nnodes[0]:

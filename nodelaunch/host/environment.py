@@ -44,7 +44,7 @@ def expand_home(options: T) -> T:
     for name, texts in given.items():
         if declared[name].metavar.startswith(_PATHS):
             given[name] = tuple(map(expand, texts))
-    return type(options)(given, options.words)
+    return type(options)(given, options.words, options.origins)
 
 
 def dlts_variables(root: str) -> dict[str, str]:

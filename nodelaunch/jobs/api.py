@@ -10,10 +10,11 @@ from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries, entries_of, matching, named
 from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs, to_wait_for
-from nodelaunch.jobs.submitting import submit_job
+from nodelaunch.jobs.submitting import complete, submit_job
 from nodelaunch.wording import quoted
 
 Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
+_OF_THE_COMMAND = ("wait", "script_only", "dry_run", "json")
 
 
 def submit(script: str | os.PathLike[str], args: Sequence[object] = (), **flags: Value) -> Job:
@@ -72,21 +73,14 @@ def _submit(
 ) -> list[Job]:
     if isinstance(args, str):
         raise LaunchError(f"args is a list of words, such as {args.split()}, and not one string")
-    given: dict[str, list[str]] = {}
-    declared = SubmitSpec.declared()
-    for name, value in flags.items():
-        if name not in declared or name in ("wait", "script_only", "dry_run", "json"):
-            raise LaunchError(f"submit has no flag {quoted(name)}; see nodelaunch submit --help")
-        if isinstance(value, Mapping):
-            given[name] = [f"{key}={text}" for key, text in value.items()]
-        elif isinstance(value, Sequence) and not isinstance(value, str):
-            texts = [str(item) for item in value]
-            given[name] = texts if declared[name].repeats else [",".join(texts)]
-        elif value is True:
-            given[name] = [declared[name].bare or "1"]
-        elif value is not None and value is not False:
-            given[name] = [str(value)]
-    record = submit_job(SubmitSpec(given, [os.fspath(script), *map(str, args)]), os.environ)
+    for name in flags.keys() & _OF_THE_COMMAND:
+        raise LaunchError(f"submit has no flag {quoted(name)}; see nodelaunch submit --help")
+    words = [os.fspath(script), *map(str, args)]
+    spec = SubmitSpec.from_values(flags, words)
+    spec, roles = complete(spec, os.environ)
+    if spec.dry_run:
+        raise LaunchError(f"{spec.spelled('dry_run')} forbids submitting a job; remove it")
+    record = submit_job(spec, roles, os.environ)
     return look(entries_of(record), os.environ)
 
 

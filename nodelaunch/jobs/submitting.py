@@ -10,11 +10,11 @@ from collections.abc import Mapping
 import nodelaunch
 from nodelaunch.config.jobfile import parse_job_file
 from nodelaunch.config.roles import Role, place
-from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.config.submitspec import NOT_OF_ROLES, SubmitSpec
 from nodelaunch.config.values import is_one_line
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.allocation import slurm_version
-from nodelaunch.host.environment import expand_home
+from nodelaunch.host.defaults import apply_defaults
 from nodelaunch.host.git import find_repository, read_commit
 from nodelaunch.host.programs import check_script, which
 from nodelaunch.host.typedfile import read_typed_file
@@ -29,18 +29,17 @@ from nodelaunch.system.files import remove_folder, write_json
 from nodelaunch.wording import quoted
 
 
-def script_if_dry(spec: SubmitSpec, environ: Mapping[str, str]) -> str | None:
+def script_if_dry(spec: SubmitSpec, roles: list[Role], environ: Mapping[str, str]) -> str | None:
     """The script, if the flags or the job file ask for nothing more."""
-    spec, roles = _with_job_file(spec, environ)
     if not (spec.script_only or spec.dry_run):
         return None
     if spec.copy_code:
         raise LaunchError("--copy_code needs a job folder, which a dry run does not make; drop one")
-    return render(spec, _site(spec), roles, has_folder=False)
+    return render(_with_patterns_matched(spec, environ), _site(spec), roles, has_folder=False)
 
 
-def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
-    spec, roles = _with_job_file(spec, environ)
+def submit_job(spec: SubmitSpec, roles: list[Role], environ: Mapping[str, str]) -> Record:
+    spec = _with_patterns_matched(spec, environ)
     if spec.runs_file and not (roles or spec.container or spec.setup):
         check_script(spec.words[0], environ)  # now, and not after hours in the queue
     if not which("sbatch", environ):
@@ -49,7 +48,7 @@ def submit_job(spec: SubmitSpec, environ: Mapping[str, str]) -> Record:
             NOT_FOUND,
         )
     if spec.script_only:
-        raise LaunchError(f"{spec.words[0]}: script_only forbids submitting it; remove that key")
+        raise LaunchError(f"{spec.spelled('script_only')} forbids submitting it; remove that key")
     if roles[1:] and (found := slurm_version(environ)) and found < (22, 5):
         raise LaunchError(
             "before Slurm 22.05, steps cannot share a job's GPUs and memory, and this is "
@@ -100,7 +99,7 @@ def _with_patterns_matched(spec: SubmitSpec, environ: Mapping[str, str]) -> Subm
         name if value is None else f"{name}={value}"
         for name, value in match_patterns(spec.env, environ)
     ]
-    return SubmitSpec({**spec.given, "env": texts}, spec.words) if spec.env else spec
+    return SubmitSpec({**spec.given, "env": texts}, spec.words, spec.origins) if spec.env else spec
 
 
 def _site(spec: SubmitSpec) -> Site:
@@ -110,21 +109,27 @@ def _site(spec: SubmitSpec) -> Site:
     return Site(os.getcwd(), sys.executable, os.path.dirname(nodelaunch.__file__), folder)
 
 
-def _with_job_file(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, list[Role]]:
+def complete(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, list[Role]]:
+    """With what its job file and the defaults add, and that file's roles."""
+    roles: list[Role] = []
+    if spec.is_job_file:
+        path = spec.words[0]
+        if spec.words[1:]:
+            problem = "a job file takes no arguments"
+            raise LaunchError(f"{problem}; put {quoted(spec.words[1])} before it")
+        flags, roles = parse_job_file(read_typed_file(path, "job file"), path)
+        origins = dict.fromkeys(flags.keys() - spec.given.keys(), path)
+        for name, texts in spec.given.items():  # the command line wins
+            flags[name] = [*flags.get(name, ()), *texts]
+        spec = SubmitSpec(flags, spec.words, origins)
+    # The agents will read the PET_ variables for themselves.
+    spec = apply_defaults(spec, environ, reads_peers=False)
     spec.check()
-    path = spec.words[0]
-    if not spec.is_job_file:
+    if not roles:
         if spec.only:
             raise LaunchError("--only picks a role of a job file, such as job.toml; drop it")
-        return _with_patterns_matched(expand_home(spec), environ), []
-    if spec.words[1:]:
-        raise LaunchError(f"a job file takes no arguments; put {quoted(spec.words[1])} before it")
-    flags, roles = parse_job_file(read_typed_file(path, "job file"), path)
-    for name, texts in spec.given.items():  # the command line wins
-        flags[name] = [*flags.get(name, ()), *texts]
-    spec = expand_home(SubmitSpec(flags, spec.words))
-    spec.check()
-    if unfit := [flag for flag in ("preload", "module", "no_python", "nnodes") if flag in flags]:
+        return spec, []
+    if unfit := [flag for flag in NOT_OF_ROLES if flag in spec.given]:
         raise LaunchError(f"--{unfit[0]} does not apply to the commands of roles; drop it")
     if spec.only:
         names, roles = [role.name for role in roles], [r for r in roles if r.name == spec.only]
@@ -132,4 +137,4 @@ def _with_job_file(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[Submit
             raise LaunchError(
                 f"--only: expected one of {', '.join(names)}, got {quoted(spec.only)}"
             )
-    return _with_patterns_matched(spec, environ), place(roles, spec.nodes, spec.gpus)
+    return spec, place(roles, spec.nodes, spec.gpus)

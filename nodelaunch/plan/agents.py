@@ -28,7 +28,7 @@ def needs_counting(spec: RunSpec, hosts: Sequence[Host]) -> bool:
 
 def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Sequence[str]]) -> Spec:
     """What all agents have in common. Each adds its --node_rank, and the driver the master."""
-    agent = spec.narrow(Spec).replace(standalone=None)
+    agent = spec.narrow(Spec).replace(standalone=None, no_defaults=None)
     if spec.nnodes and not spec.recovers:
         agent = agent.replace(nnodes=None)  # it has only picked the hosts
     if is_open_to_others(spec, len(hosts)) and not spec.no_ssh:

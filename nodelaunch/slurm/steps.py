@@ -64,7 +64,7 @@ def quote(word: str) -> str:
 
 
 def training_step(spec: SubmitSpec, site: Site, nodes: int) -> str:
-    agent = spec.narrow(Spec).replace(dry_run=None, json=None)
+    agent = spec.narrow(Spec).replace(dry_run=None, json=None, no_defaults=None)
     if spec.spare_nodes and not spec.nnodes:
         agent = agent.replace(nnodes=spec.nodes)
     has_gpus = bool(spec.gpus)

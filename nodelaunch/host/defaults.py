@@ -1,0 +1,85 @@
+"""Finds the defaults that apply here: in the environment, and in the nearest pyproject.toml."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from nodelaunch.config import defaults
+from nodelaunch.config.defaults import Default
+from nodelaunch.config.options import Options
+from nodelaunch.config.spec import Spec
+from nodelaunch.errors import LaunchError
+from nodelaunch.host.environment import expand_home
+from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.typedfile import read_typed_file
+from nodelaunch.plan.task import is_inside_rank
+from nodelaunch.plan.variables import WARNING_VARIABLE
+
+T = TypeVar("T", bound=Options)
+_NAMES_OUR_TABLE = r"""(?m)^[^#]*?tool\W+nodelaunch|^\s*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
+
+
+def apply_defaults(options: T, environ: Mapping[str, str], reads_peers: bool = True) -> T:
+    kind, is_launch = type(options), isinstance(options, Spec)
+    is_nested = is_launch and is_inside_rank(environ)
+    own, in_file = list[Default](), list[Default]()
+    # A submitted job's agents were given the defaults of the day of the submission, as flags.
+    is_submitted = kind is Spec and WARNING_VARIABLE in environ and not is_nested
+    if not (is_submitted or _is_turned_off(options, environ)):
+        own, in_file = defaults.from_own_variables(kind, environ), _read_project_file(kind)
+        for warning in defaults.mistyped_variables(kind, environ):
+            print(f"nodelaunch: warning: {warning}", file=sys.stderr)
+    peers = defaults.from_peers_variables(kind, environ) if reads_peers else []
+    if "world_info" in options.given:  # an operator's PET_NNODES and the like would contradict it
+        peers = [default for default in peers if not default.origin.startswith("PET_")]
+    sources = [own, peers, in_file]
+    if is_nested:
+        sources = [[d for d in source if Spec.is_inherited(d.name)] for source in sources]
+    return expand_home(defaults.with_defaults(options, *sources))
+
+
+def _is_turned_off(options: Options, environ: Mapping[str, str]) -> bool:
+    variable = f"{defaults.PREFIX}NO_DEFAULTS"
+    by_variable = Spec.declared()["no_defaults"].read(environ.get(variable, ""), variable)
+    return bool(options.parsed.get("no_defaults", by_variable))
+
+
+def _read_project_file(kind: type[Options]) -> list[Default]:
+    for path in _project_files():
+        # Most have no table of ours, and then cost no parser, however broken they are.
+        text = read_text(path).replace("\0", "")
+        if "nodelaunch" in text and re.search(_NAMES_OUR_TABLE, text):
+            _check_owner(path)
+            found = defaults.from_project_file(kind, read_typed_file(path, "file"), path)
+            if found is not None:
+                return found
+    return []
+
+
+def _project_files() -> Iterator[str]:
+    """From this folder up to the top of its repository."""
+    try:
+        here = folder = os.getcwd()
+    except OSError:
+        return
+    while True:
+        if os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
+            yield "pyproject.toml" if folder == here else path
+        if folder == "/" or os.path.exists(f"{folder}/.git"):
+            return
+        folder = os.path.dirname(folder)
+
+
+def _check_owner(path: str) -> None:
+    """The file can name commands to run, and anyone can leave one in /tmp."""
+    is_open_to_all = os.stat(os.path.dirname(path) or ".").st_mode & stat.S_IWOTH
+    if is_open_to_all and os.lstat(path).st_uid not in (0, os.geteuid()):
+        raise LaunchError(
+            f"{path} belongs to another user, in a folder where anyone can write, so its "
+            "defaults are not trusted; add --no_defaults, or work in another folder"
+        )
