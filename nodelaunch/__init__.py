@@ -7,7 +7,8 @@ TYPE_CHECKING = False  # without importing typing: a rank's start-up passes thro
 if TYPE_CHECKING:
     from nodelaunch import snapshot
     from nodelaunch.beats import heartbeat
-    from nodelaunch.errors import LaunchError
+    from nodelaunch.embedded.functions import launch
+    from nodelaunch.errors import LaunchError, RankError
     from nodelaunch.inference import Placement, infer
     from nodelaunch.jobs.api import find, stop, stop_all, submit, submit_array, wait
     from nodelaunch.jobs.states import Job
@@ -17,10 +18,12 @@ __all__ = [
     "Job",
     "LaunchError",
     "Placement",
+    "RankError",
     "__version__",
     "find",
     "heartbeat",
     "infer",
+    "launch",
     "snapshot",
     "stop",
     "stop_all",
@@ -30,7 +33,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LaunchError": "errors",
+    **dict.fromkeys(("LaunchError", "RankError"), "errors"),
+    "launch": "embedded.functions",
     "heartbeat": "beats",
     "Job": "jobs.states",
     **dict.fromkeys(("Placement", "infer"), "inference"),

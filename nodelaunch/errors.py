@@ -1,4 +1,4 @@
-"""Exit statuses of the launcher's own, and the error that carries one."""
+"""Exit statuses of the launcher's own, and the errors that carry one."""
 
 USAGE = 2
 HANG = 124
@@ -13,3 +13,11 @@ class LaunchError(Exception):
     def __init__(self, message: str, status: int = USAGE) -> None:
         super().__init__(message)
         self.status = status
+
+
+class RankError(LaunchError):
+    """A job that launch() has started has failed. The message is the report of its first cause."""
+
+    rank: int | None = None  # None where no one rank is to blame, as in some hangs
+    host: str | None = None
+    traceback: str = ""  # or whatever else the rank's last words were

@@ -10,8 +10,9 @@ from nodelaunch.config.spec import Spec
 INTRODUCTION = """\
 # Flags
 
-Every flag may be spelled `--a_b` or `--a-b`. `run`, `check` and `submit` also take the agent's, and
-`check` takes those of `run`. `python scripts/flags.py` prints this page."""
+Every flag may be spelled `--a_b` or `--a-b`. `run`, `check`, `submit` and `exec` also take the
+agent's, and `check` takes those of `run`. Each can have a [default](defaults.md).
+`python scripts/flags.py` prints this page."""
 
 
 def section(command: str, options: type[Options]) -> Iterator[str]:
@@ -35,5 +36,7 @@ def section(command: str, options: type[Options]) -> Iterator[str]:
 if __name__ == "__main__":
     print(INTRODUCTION)
     for command, options in [("The agent", Spec), *FLAGS.items()]:
+        if command == "exec":
+            continue
         for line in section(command, options):
             print(line)

@@ -14,7 +14,7 @@ LAYERS = [
     {"operating"},
     {"agent"},
     {"remote", "slurm"},
-    {"jobs"},
+    {"jobs", "embedded"},
     {"cli", "inference"},
     {"__main__"},
 ]

@@ -14,7 +14,7 @@ from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.operations import Operations
 from nodelaunch.agent.progress import ProgressMeter
-from nodelaunch.agent.results import leave_result
+from nodelaunch.agent.results import leave_result, tell_kubernetes
 from nodelaunch.agent.standbys import Standbys
 from nodelaunch.agent.supervisor import Supervisor
 from nodelaunch.control.agentstate import AgentState
@@ -288,7 +288,10 @@ class Agent:
             cause = Cause.now("launch", LAUNCH_FAILED, why)
             runtime.console.error(why)
         self._journal.finish(job.run_id, job.machine.host, cause)
-        leave_result(runtime.writer, job.machine.environ, cause, finish is agreed)
+        leave_result(
+            runtime.writer, job.result_folder, job.machine.environ, cause, finish is agreed
+        )
+        tell_kubernetes(runtime.writer, job.spec, job.machine.environ, cause)
         runtime.writer.finish(self._signals)
         exited = redact_fields(on.Exited(cause, finish is agreed), job.machine.environ)
         self._link.close(self.state.report(exited), succeeded=not cause)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from nodelaunch.agent.results import result_folder_in
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.values import OWN_PID
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -18,7 +19,7 @@ from nodelaunch.host.allocation import has_uneven_gpus
 from nodelaunch.host.environment import dlts_variables
 from nodelaunch.host.machine import read_machine
 from nodelaunch.host.processes import Process
-from nodelaunch.host.programs import check_command
+from nodelaunch.host.programs import check_command, check_program
 from nodelaunch.monitors.live import LiveJob, LiveRank, make_live_folder, name_live_folder
 from nodelaunch.output.logfile import check_metrics_file, make_log_folder
 from nodelaunch.plan.machine import Machine
@@ -77,6 +78,7 @@ class NodeJob:
         self.run_id = named or given or ("none" if has_others or self.store else self.id)
         self.state_folder = name_live_folder(machine.environ, self.id)
         self.job_folder = "" if is_inside_rank(environ) else environ.get(JOB_FOLDER, "")
+        self.result_folder = result_folder_in(environ)
         self.log_folder = self._choose_log_folder()
         self.is_partial = has_others and not self.has_peers  # no coordinator sees the whole job
         unused = unused_settings(spec) if world.has_rendezvous else []
@@ -156,6 +158,8 @@ class NodeJob:
             rank.command[2 if spec.runs_python else 0] for rank in self.provisional_plan.ranks
         }:
             check_command(spec, script, self.machine)
+        for program in {rank.wrapper[0] for rank in self.provisional_plan.ranks if rank.wrapper}:
+            check_program(program, self.machine.environ)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:
             save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)

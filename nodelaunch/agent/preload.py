@@ -49,7 +49,7 @@ class Preload:
         self._servers: dict[_Kind, _Server] = {}
         self._replacements, self._has_forked = 0, False
         self._usable = bool(job.spec.preload)
-        if self._usable and (wrapper := find_wrapper(job.machine)):
+        if self._usable and (wrapper := find_wrapper(job.spec, job.machine)):
             self._give_up(wrapper)
 
     def warm_up(self, ranks: Sequence[RankPlan]) -> None:

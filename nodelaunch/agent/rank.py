@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import time
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nodelaunch.host.processes import Process, catches
 from nodelaunch.monitors.live import LiveRank
@@ -18,6 +18,9 @@ from nodelaunch.report.outcome import RankEnd
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.shells import commands_of, outlives
 
+if TYPE_CHECKING:
+    from nodelaunch.agent.wrapped import Wrapped
+
 
 class Mark(NamedTuple):
     at: float
@@ -25,7 +28,8 @@ class Mark(NamedTuple):
 
 
 class Rank:
-    process: Process
+    child: Process  # ours, which leads the rank's process group
+    wrapped: Wrapped | None = None  # where that child is a wrapper
 
     def __init__(self, plan: RankPlan, out: Stream, err: Stream) -> None:
         self.plan = plan
@@ -35,14 +39,28 @@ class Rank:
         self.saved_at = 0.0  # a snapshot
         self.saves: list[Mark] = []  # the first and the last
 
-    def on_exit(self, code: int, usage: resource.struct_rusage, may_read_files: bool) -> None:
+    @property
+    def process(self) -> Process:
+        return self.wrapped.rank if self.wrapped else self.child
+
+    @property
+    def has_wrapper_left(self) -> bool:
+        return bool(self.wrapped and self.wrapped.is_finishing)
+
+    def last_signs(self) -> tuple[bytes, set[int]]:
+        self.streams[1].drain()
+        return self.streams[1].tail, self.sent
+
+    def on_exit(
+        self, code: int, usage: resource.struct_rusage | None, may_read_files: bool
+    ) -> None:
         for stream in self.streams:
             stream.drain()
         self.end = self.state()._replace(
             **(self._recorded_error() if code and not self.sent and may_read_files else {}),
             code=code,
-            peak_memory=usage.ru_maxrss * 1024,
-            cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3),
+            peak_memory=usage.ru_maxrss * 1024 if usage else 0,
+            cpu_seconds=round(usage.ru_utime + usage.ru_stime, 3) if usage else 0,
         )
 
     def state(self) -> RankEnd:
@@ -127,5 +145,8 @@ class Rank:
         # Unhandled, these two would end it with no checkpoint, or with a core file.
         if signum in (signal.SIGHUP, signal.SIGQUIT) and not catches(self.process.pid, signum):
             signum = signal.SIGTERM
+        # A wrapper that runs the script writes its file only if Python unwinds.
+        if self.plan.is_run_by_wrapper and not catches(self.process.pid, signum):
+            signum = signal.SIGINT if catches(self.process.pid, signal.SIGINT) else signum
         self.sent.add(signum)
         send_signal(self.process, signum)

@@ -37,7 +37,7 @@ class Standbys:
         self._job, self._runtime, self._journal = job, runtime, journal
         self._preload = Preload(job, runtime)
         self.enabled = job.spec.wants_standbys and bool(job.state_folder)
-        if self.enabled and (wrapper := find_wrapper(job.machine)):
+        if self.enabled and (wrapper := find_wrapper(job.spec, job.machine)):
             self.enabled = False
             runtime.console.info(f"no standbys: {wrapper}")
         self._oom_kills = 0  # of standbys, during this attempt

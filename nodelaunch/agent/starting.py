@@ -15,7 +15,7 @@ from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 from nodelaunch.system.spawn import Stdio, spawn
 
 _HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
-_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample", "beat")
+_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample", "beat", "exit")
 
 
 def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
@@ -28,10 +28,12 @@ def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
     return hooked
 
 
-def find_wrapper(machine: Machine) -> str:
+def find_wrapper(spec: Spec, machine: Machine) -> str:
     """What stands before the script, if anything. It could start Python without the hook, and
     nothing would then hold the script back.
     """
+    if spec.wrap:
+        return "the ranks run under --wrap"
     if TRACER in machine.environ:
         return "the ranks run under a debugger or a tracer"
     path = which(interpreter(machine), machine.environ) or machine.python
@@ -57,6 +59,8 @@ def rank_environment(
     environ = {**inherited, **plan.env}
     if spec.no_stack_hook or not (spec.runs_python or spec.inspects_any_program):
         return environ
+    if plan.is_below_wrapper and spec.runs_python:
+        settings += (f"wrapped={len(plan.command)}",)
     return with_hook(environ, *settings)
 
 

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from nodelaunch.agent.rank import Rank
-from nodelaunch.host.processes import Process, catches
+from nodelaunch.config.spec import Spec
+from nodelaunch.host.processes import Process, catches, descendants
 from nodelaunch.report.lastwords import last_words
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.kernel import send_signal
@@ -19,7 +20,7 @@ _LOOK_EVERY = 0.02
 
 
 def stop_tree(
-    runtime: Runtime, ranks: Sequence[Rank], grace: Callable[[], float], runs_python: bool
+    runtime: Runtime, ranks: Sequence[Rank], grace: Callable[[], float], spec: Spec
 ) -> list[Process]:
     """Signal the ranks, give them one shared grace, then kill. Returns any survivors.
 
@@ -50,8 +51,10 @@ def stop_tree(
     background = [command for command in background if command not in foreground]
     for rank in running.values():
         rank.ask_to_stop(signum)
+    groups, of_wrappers = {rank.child.pid for rank in running.values()}, _of_wrappers(ranks)
     for process in tree.members():
-        if signum == signal.SIGINT and process.group in running and process.pid not in running:
+        is_told = process.pid in running or process.pid in of_wrappers
+        if signum == signal.SIGINT and process.group in groups and not is_told:
             send_signal(process, signum)  # to the whole group, as from a terminal
         send_signal(process, signal.SIGCONT)
     if signum != signal.SIGINT:
@@ -59,9 +62,9 @@ def stop_tree(
 
     seen = None
     while not tree.is_empty() and left() > 0:
-        if seen != tree.reaped:
-            seen = tree.reaped
-            tell(_orphans(tree, ranks, topmost=not runs_python), signal.SIGTERM)
+        if seen != (now := (tree.reaped, sum(not rank.end for rank in ranks))):
+            seen = now
+            tell(_orphans(tree, ranks, topmost=not spec.runs_python), signal.SIGTERM)
         if left() < grace() / 2:  # the trap has had its chance to pass the signal on
             tell(background, signal.SIGTERM)
         _end_fataled(ranks)
@@ -70,7 +73,33 @@ def stop_tree(
     for rank in ranks:
         if not rank.end:
             rank.sent.add(signal.SIGKILL)
+    _await_wrappers(runtime, ranks, spec.wrap_timeout)
     return tree.kill()
+
+
+def _of_wrappers(ranks: Sequence[Rank]) -> set[int]:
+    """Each wrapper, and what it has started beside its rank."""
+    found: set[int] = set()
+    for rank in ranks:
+        if rank.has_wrapper_left:
+            beside = descendants(rank.child.pid, without=[rank.process.pid])
+            found |= {rank.child.pid, *(process.pid for process in beside)}
+    return found
+
+
+def _await_wrappers(runtime: Runtime, ranks: Sequence[Rank], timeout: float) -> None:
+    """The ranks' time is over, and that of their wrappers begins."""
+    deadline, groups = time.monotonic() + timeout, {rank.child.pid for rank in ranks}
+    while (of_wrappers := _of_wrappers(ranks)) and not runtime.signals.hurry:
+        if time.monotonic() >= deadline:
+            runtime.console.warning(f"--wrap has not finished in {timeout:g} s; see --wrap_timeout")
+            return
+        running = {rank.process.pid for rank in ranks if not rank.end}
+        for process in runtime.tree.members():  # but for daemons, which may be a wrapper's
+            is_of_rank = process.group in groups or process.pid in running
+            if is_of_rank and process.pid not in of_wrappers:
+                send_signal(process, signal.SIGKILL)
+        runtime.tree.await_change(0.1)
 
 
 def _end_fataled(ranks: Sequence[Rank]) -> None:
@@ -88,7 +117,8 @@ def _end_fataled(ranks: Sequence[Rank]) -> None:
 def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
     """The processes that no running rank can still need."""
     running = {rank.process.pid for rank in ranks if not rank.end}
-    ended = {rank.process.pid for rank in ranks if rank.end}
+    running |= {rank.child.pid for rank in ranks if rank.has_wrapper_left}
+    ended = {rank.child.pid for rank in ranks if rank.end}
     found: dict[int, Process] = {}
     for process in tree.members(without=running):
         if process.parent == os.getpid():

@@ -89,7 +89,7 @@ class Supervisor:
 
     def stop(self, grace: Callable[[], float]) -> Outcome:
         self._wiring.keep_moving()
-        survivors = stop_tree(self._runtime, self.ranks, grace, self._job.spec.runs_python)
+        survivors = stop_tree(self._runtime, self.ranks, grace, self._job.spec)
         self._wiring.close()
         return self._outcome._replace(
             cause=self._outcome.cause or self._wiring.bad_output,  # in a last line with no end
@@ -135,6 +135,9 @@ class Supervisor:
             why = f"cannot start local rank {len(self.ranks)}: {error.strerror}"
             hint = "check the limits on processes and open files (ulimit -u, ulimit -n)"
             self._cannot_start = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
+        self._describe()
+
+    def _describe(self) -> None:
         self._job.describe(self._runtime.launchers, [rank.live for rank in self.ranks])
 
     def _start_rank(self, plan: RankPlan) -> None:
@@ -160,7 +163,7 @@ class Supervisor:
     def _adopt(self, rank: Rank, pid: int, standby: Standby | None) -> None:
         runtime = self._runtime
 
-        def on_exit(code: int, usage: resource.struct_rusage) -> None:
+        def on_exit(code: int, usage: resource.struct_rusage | None = None) -> None:
             self._running -= 1
             if standby:
                 standby.line.read()
@@ -173,7 +176,13 @@ class Supervisor:
             self._journal.rank_ended(rank.state())
             self._failed |= code != 0 and not rank.sent
 
-        rank.process = runtime.tree.adopt(pid, on_exit)
+        if rank.plan.is_below_wrapper:
+            from nodelaunch.agent.wrapped import Wrapped
+
+            rank.wrapped = Wrapped(
+                runtime, rank.plan, pid, on_exit, rank.last_signs, self._describe
+            )
+        rank.child = rank.wrapped.wrapper if rank.wrapped else runtime.tree.adopt(pid, on_exit)
         self.ranks.append(rank)
         self._running += 1
         self._warm += bool(standby)
@@ -218,7 +227,8 @@ class Supervisor:
         deadline = time.monotonic() + self._job.spec.linger
         while not runtime.tree.is_empty() and not self._reason_to_stop():
             if time.monotonic() >= deadline:
-                left = ", ".join(f"{p.name} (pid {p.pid})" for p in runtime.tree.members()[:8])
-                runtime.console.info(f"stopping what the ranks left behind: {left}")
+                wrappers = [rank.child.pid for rank in self.ranks if rank.has_wrapper_left]
+                if left := [f"{p.name} (pid {p.pid})" for p in runtime.tree.members(wrappers)[:8]]:
+                    runtime.console.info(f"stopping what the ranks left behind: {', '.join(left)}")
                 return
             runtime.tree.await_change(deadline - time.monotonic(), unless=self._reason_to_stop)

@@ -29,6 +29,7 @@ Start one process for each GPU of this node, and leave nothing running when the 
 
 Commands:
   run      start a job on many hosts
+  exec     run a tool that starts torchrun or deepspeed itself, with nodelaunch in their place
   check    prove that ranks can all-reduce, here or on many hosts
   submit   start a job on Slurm; then status, wait, logs and stop
   report   what has happened to a job, and where its time went
@@ -41,18 +42,25 @@ Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    spec = parse(Spec, argv, environ)
+    return launch(parse(Spec, argv, environ), environ)
+
+
+def launch(spec: Spec, environ: Mapping[str, str], result_folder: str = "") -> int:
     spec.check()
     tell_origins(spec)
     if spec.runs_file:
         _refuse_if_meant_for_a_command(spec)
-    return run_here(spec, environ)
+    return run_here(spec, environ, result_folder=result_folder)
 
 
 def run_here(
-    spec: Spec, environ: Mapping[str, str], on_start: Callable[[], object] = lambda: None
+    spec: Spec,
+    environ: Mapping[str, str],
+    on_start: Callable[[], object] = lambda: None,
+    result_folder: str = "",
 ) -> int:
     job = NodeJob(spec, environ)
+    job.result_folder = result_folder or job.result_folder
     if spec.dry_run:
         return _dry_run(job)
     with job.prepared():

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 _NEWER = {
-    "report": ("report", "main"),
+    **{name: (name, "main") for name in ("report", "exec")},
     **{name: ("steer", name) for name in ("signal", "restart", "drain")},
 }
 COMMANDS = {

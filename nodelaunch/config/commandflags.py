@@ -5,6 +5,7 @@ from __future__ import annotations
 from nodelaunch.config.options import Group, Options
 from nodelaunch.config.ranges import parse_ranges
 from nodelaunch.config.runspec import RunSpec
+from nodelaunch.config.spec import Spec
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.config.values import integer, nonempty, seconds
 
@@ -88,6 +89,7 @@ FLAGS: dict[str, type[Options]] = {
     "run": RunSpec,
     "check": CheckSpec,
     "submit": SubmitSpec,
+    "exec": Spec,
     "status": StatusFlags,
     "wait": WaitFlags,
     "logs": LogsFlags,

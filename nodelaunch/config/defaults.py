@@ -16,7 +16,7 @@ RESERVED = frozenset(
     (
         *("devices", "replica", "port", "seed", "state_dir", "sysroot"),
         *("rank_state", "result_folder", "job", "job_folder", "job_log", "warning", "requeues"),
-        *("hook", "had_pythonpath", "tracer", "exec"),
+        *("hook", "had_pythonpath", "tracer", "exec", "call"),
     )
 )
 

@@ -9,6 +9,7 @@ from nodelaunch.config.values import boolean
 from nodelaunch.errors import LaunchError
 from nodelaunch.wording import closest, quoted
 
+Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None  # of a flag, in Python
 T = TypeVar("T")
 D = TypeVar("D")
 Self = TypeVar("Self", bound="Options")

@@ -70,6 +70,18 @@ class Spec(Options):
     no_local_rank = _program.switch(
         "Do not pass --local_rank=N to the script.", aliases=["--use_env"]
     )
+    wrap = _program.value(
+        "COMMAND",
+        values.wrapper,
+        None,
+        "Put this before each rank, with {rank}, {local_rank}, {host} and {attempt} filled in.",
+    )
+    wrap_ranks = _program.value(
+        "RANKS", values.rank_set, None, "Only before these, such as 0,last."
+    )
+    wrap_timeout = _program.value(
+        "SECONDS", seconds, 300.0, "How long it may take to write its file, beyond the grace."
+    )
 
     gpus_per_rank = _placement.value(
         "K", integer(1, MAX_LOCAL_RANKS), None, "Give each rank K GPUs, in NODELAUNCH_DEVICES."
@@ -179,6 +191,12 @@ class Spec(Options):
     on_event_timeout = _watching.value("SECONDS", seconds, 10.0, "Its time limit.")
     metrics_file = _watching.value(
         "PATH", nonempty, None, "Keep the job's state there, in Prometheus's text format."
+    )
+    termination_log = _watching.value(
+        "FILE",
+        nonempty,
+        None,
+        "Write the cause of a failure there. Default: /dev/termination-log, if it exists.",
     )
 
     grace = _stopping.value(
@@ -411,6 +429,8 @@ class Spec(Options):
             idle.add("no_standby")
         if self.no_stack_hook:
             idle.add("on_straggler")
+        if not self.wrap:
+            idle |= {"wrap_ranks", "wrap_timeout"}
         if not self.on_event:
             idle.add("on_event_timeout")
         if not self.log_max_size:
@@ -464,7 +484,7 @@ class Spec(Options):
 
 _OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
 _OF_ONE_JOB = (
-    *("snapshot_", "on_event", "metrics_file", "save_pid", "wrap", "stdin_rank"),
+    *("snapshot_", "on_event", "metrics_file", "termination_log", "save_pid", "wrap", "stdin_rank"),
     *("module", "no_python", "run_path", "ranks_filter", "local_ranks_filter"),
 )
 # Two ways to say one thing, of which a default must not add the other.

@@ -12,6 +12,7 @@ from nodelaunch.config.ranges import parse_ranges
 EVERY_RANK = -1
 LAST = -1
 OWN_PID = -1
+WRAPPER_FIELD = r"(?<!%q)\$?\{([a-z_]+)\}"  # %q{NAME} is Nsight's own
 _MOST_TASKS = 100_000
 _LEAST_AUTO_TIMEOUT = 120.0
 _PADDING = " \t\n\"'"
@@ -234,6 +235,14 @@ def shell_words(text: str) -> list[str]:
         return list(words)
     except ValueError:
         raise ValueError("expected words with their quotes closed") from None
+
+
+def wrapper(text: str) -> list[str]:
+    if not (words := shell_words(text)):
+        raise ValueError("expected a command, such as 'nsys profile -o out.{rank}'")
+    if not set(re.findall(WRAPPER_FIELD, text)) <= {"rank", "local_rank", "host", "attempt"}:
+        raise ValueError("expected fields among {rank}, {local_rank}, {host} and {attempt}")
+    return words
 
 
 def variable(text: str) -> tuple[str, str | None]:

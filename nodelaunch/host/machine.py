@@ -30,6 +30,10 @@ def read_machine(environ: Mapping[str, str], binding: bool = False) -> Machine:
         cpu_quota=quota if quota and quota < cpus else None,
         torch=_read_torch_version(environ),
     )
+    if "JOB_COMPLETION_INDEX" in environ:
+        from nodelaunch.host.kubernetes import name_first_pod
+
+        machine = machine._replace(first_pod=name_first_pod(root, environ, machine.host))
     if not binding:
         return machine
     return machine._replace(topology=read_topology(root), numactl=_try_numactl(environ))

@@ -37,6 +37,14 @@ def read_process(pid: int) -> Process | None:
     return Process(pid, int(fields[19]), int(fields[1]), int(fields[2]), fields[0].decode(), name)
 
 
+def command_line(pid: int) -> list[str]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")[:-1]
+    except OSError:
+        return []
+
+
 def cpu_seconds(pid: int) -> float:
     """With those of the children that it has waited for."""
     fields = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import get_args
 
+from nodelaunch.config.options import Value
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries, entries_of, matching, named
@@ -13,7 +14,6 @@ from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_job
 from nodelaunch.jobs.submitting import complete, submit_job
 from nodelaunch.wording import quoted
 
-Value = str | int | float | bool | Sequence[str] | Mapping[str, str] | None
 _OF_THE_COMMAND = ("wait", "script_only", "dry_run", "json")
 
 

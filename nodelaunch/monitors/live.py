@@ -6,12 +6,13 @@ import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.host.sysfs import list_folder, read_text
-from nodelaunch.system.files import is_ours, make_private, write_json
+from nodelaunch.system.files import is_ours, make_private, remove_folder, write_json
 
 VERSION = 1
 
@@ -78,3 +79,19 @@ def make_live_folder(path: str) -> None:
     # Held for life: systemd-tmpfiles skips a locked folder, however long the job runs.
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+@contextlib.contextmanager
+def own_live_folder(environ: Mapping[str, str], id: str) -> Iterator[str]:
+    """For a process that, unlike an agent, cannot do without one."""
+    folder = name_live_folder(environ, id)
+    try:
+        make_live_folder(folder)
+    except OSError as error:
+        problem = f"cannot use {os.path.dirname(folder)} ({error.strerror})"
+        fix = "name another folder in NODELAUNCH_STATE_DIR"
+        raise LaunchError(f"{problem}; {fix}", LAUNCH_FAILED) from None
+    try:
+        yield folder
+    finally:
+        remove_folder(folder)

@@ -60,6 +60,7 @@ class Machine(NamedTuple):
     allocation: Allocation = Allocation()
     cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
     torch: str = ""  # its version, for the ranks' interpreter; empty if none was found
+    first_pod: str = ""  # of an indexed Job in Kubernetes, by its name in DNS
 
     @property
     def torch_version(self) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.output import Route, route_output
 from nodelaunch.plan.variables import shared_variables
 from nodelaunch.plan.world import World, ranks_for
+from nodelaunch.plan.wrapper import runs_script, wrapper_of
 from nodelaunch.wording import counted
 
 
@@ -36,13 +37,25 @@ class RankPlan(NamedTuple):
     folder: str  # for its logs and error.json; empty if there is none
     state_file: str  # the start of the names of its private files; likewise
     routes: tuple[Route, Route]
+    wrapper: tuple[str, ...] = ()
+    is_run_by_wrapper: bool = False  # as a script, in the wrapper's own interpreter
 
     @property
     def argv(self) -> tuple[str, ...]:
+        command = (*self.wrapper, *self.command[2 * self.is_run_by_wrapper :])
         if not (self.binding and self.numactl):
-            return self.command
-        cpus = format_ranges(self.binding.cpus)
-        return (self.numactl, *self.binding.memory, "-C", cpus, *self.command)
+            return command
+        return (
+            self.numactl,
+            *self.binding.memory,
+            "-C",
+            format_ranges(self.binding.cpus),
+            *command,
+        )
+
+    @property
+    def is_below_wrapper(self) -> bool:
+        return bool(self.wrapper) and not self.is_run_by_wrapper
 
 
 class Attempt(NamedTuple):
@@ -104,6 +117,9 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
             env["OMP_NUM_THREADS"] = str(
                 min(binding.threads, share) if machine.cpu_quota else binding.threads
             )
+        wrapper = wrapper_of(spec, world, rank, local_rank, attempt.number)
+        if is_run_by_wrapper := bool(wrapper and spec.runs_python and runs_script(wrapper)):
+            env["PYTHONUNBUFFERED"] = "1"  # in place of -u
         ranks.append(
             RankPlan(
                 rank=rank,
@@ -117,6 +133,8 @@ def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> P
                 folder=folder,
                 state_file=state_file,
                 routes=route_output(spec, world, rank, local_rank, logs, attempt.stamp),
+                wrapper=wrapper,
+                is_run_by_wrapper=is_run_by_wrapper,
             )
         )
     return Plan(world, attempt, tuple(ranks), tuple(warnings))
@@ -126,6 +144,8 @@ def _warnings(spec: Spec, world: World) -> Iterator[str]:
     for flag, size in (("ranks_filter", world.size), ("local_ranks_filter", world.local_size)):
         if min(spec.parsed.get(flag) or [0]) >= size:
             yield f"{spec.spelled(flag)} hides every rank, as there are only {size}"
+    if spec.wrap and min(spec.wrap_ranks or [0]) >= world.size:
+        yield f"{spec.spelled('wrap_ranks')} names no rank, as there are only {world.size}"
     if (spec.stdin_rank or 0) >= world.size:
         yield f"{spec.spelled('stdin_rank')} names no rank, as there are only {world.size}"
     by_default = world.master_addr == spec.master_addr and "master_addr" not in spec.given

@@ -305,18 +305,15 @@ def _host_list(text: str) -> list[str]:
     return [address(host) for host in hosts]
 
 
-def operator_pod(environ: Mapping[str, str]) -> Task | None:
-    """Kubeflow's operator and its like give each pod a RANK and a WORLD_SIZE."""
-    if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+def operator_pod(machine: Machine) -> Task | None:
+    """Kubeflow's operator and its like give each pod a RANK and a WORLD_SIZE. In an indexed Job,
+    the index stands for the first.
+    """
+    environ = machine.environ
+    own = "RANK" if "RANK" in environ else "JOB_COMPLETION_INDEX"
+    master = environ.get("MASTER_ADDR") or machine.first_pod
+    if not (environ.get(own) and environ.get("WORLD_SIZE") and master):
         return None
-    index, count = (read_variable(environ, name, _number) for name in ("RANK", "WORLD_SIZE"))
-    return Task(
-        "the RANK and WORLD_SIZE variables",
-        index,
-        count,
-        index,
-        count,
-        None,
-        DEFAULT_PORT,
-        is_started=False,
-    )
+    index, count = (read_variable(environ, name, _number) for name in (own, "WORLD_SIZE"))
+    source = f"the {own} and WORLD_SIZE variables"
+    return Task(source, index, count, index, count, master, DEFAULT_PORT, is_started=False)

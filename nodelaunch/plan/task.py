@@ -44,7 +44,7 @@ def find_task(machine: Machine) -> Task | None:
     if task and task.size > 1:
         _compare_with_rank_variables(task, environ)
     elif "LOCAL_RANK" not in environ:
-        task = operator_pod(environ) or task
+        task = operator_pod(machine) or task
     if not task:
         return None
     if not (task.rank < task.size and task.local_rank < task.local_size <= task.size):

@@ -20,6 +20,8 @@ REQUEUES = "NODELAUNCH_REQUEUES"
 JOB_LOG = "NODELAUNCH_JOB_LOG"
 # Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
 TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
+# Under `nodelaunch exec`: its folder and its flags, as JSON.
+EXEC = "NODELAUNCH_EXEC"
 # What a launcher or a scheduler tells one rank about itself. It must not reach another job.
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"

@@ -119,6 +119,9 @@ def _alone(spec: Spec, machine: Machine) -> World:
     if "RANK" in environ and environ.get("WORLD_SIZE") != "1" and not has_launcher(environ):
         ignored = "RANK is set, but this job is of one node; see --nnodes, or add --standalone"
         world = world._replace(warnings=(ignored,))
+    elif machine.first_pod and not is_inside_rank(environ):
+        fix = "set NODELAUNCH_NNODES to its completions, or add --standalone"
+        world = world._replace(warnings=(f"this pod of an indexed Job is training alone; {fix}",))
     reasons = []
     if "SLURM_JOB_ID" in environ and not is_inside_rank(environ):
         reasons.append("this node alone, as this is no srun step of several tasks")
@@ -179,7 +182,19 @@ def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
         return world._replace(master_addr=host, master_port=port or world.master_port)
     if task and "master_addr" not in spec.given:
         return _with_master_of(task, spec, world)
+    if nodes > 1 and "JOB_COMPLETION_INDEX" in environ and "master_addr" not in spec.given:
+        return _with_master_of_pods(spec, machine, world)
     return world
+
+
+def _with_master_of_pods(spec: Spec, machine: Machine, world: World) -> World:
+    environ = machine.environ
+    if environ.get("MASTER_PORT") and not spec.master_port:
+        world = world._replace(
+            master_port=read_variable(environ, "MASTER_PORT", integer(1, 65_535))
+        )
+    address = environ.get("MASTER_ADDR") or machine.first_pod
+    return world._replace(master_addr=address or world.master_addr)
 
 
 def _task_for_flags(spec: Spec, machine: Machine, nodes: int) -> Task | None:

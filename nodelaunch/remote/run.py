@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nodelaunch.agent.results import leave_result
+from nodelaunch.agent.results import leave_result, result_folder_in, tell_kubernetes
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
-from nodelaunch.monitors.live import LiveJob, make_live_folder, name_live_folder
+from nodelaunch.monitors.live import LiveJob, own_live_folder
 from nodelaunch.output.logfile import check_metrics_file
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.remote.driver import Driver
@@ -19,7 +19,6 @@ from nodelaunch.remote.launchers import PROGRAMS
 from nodelaunch.remote.preflight import Preflight, Stopped
 from nodelaunch.report.plans import show_plan
 from nodelaunch.runtime.runtime import Runtime, run_with_runtime
-from nodelaunch.system.files import remove_folder
 from nodelaunch.wording import counted
 
 
@@ -31,23 +30,17 @@ def run_fleet(launch: Launch) -> int:
     if spec.metrics_file and not spec.dry_run:
         check_metrics_file(spec.metrics_file)
     id = os.urandom(4).hex()
-    folder = name_live_folder(environ, id)
 
     def drive(runtime: Runtime) -> int:
         (live := LiveJob(id, folder, spec.words[0], None, runtime.launchers)).save()
         cause = _drive(launch, runtime, live)
-        leave_result(runtime.writer, environ, cause)
+        leave_result(runtime.writer, result_folder_in(environ), environ, cause)
+        tell_kubernetes(runtime.writer, spec, launch.secrets, cause)
         runtime.writer.finish(runtime.signals)
         return cause.status if cause else 0
 
     with contextlib.ExitStack() as undo:
-        try:
-            make_live_folder(folder)  # unlike an agent, the driver cannot do without
-        except OSError as error:
-            problem = f"cannot use {os.path.dirname(folder)} ({error.strerror})"
-            fix = "name another folder in NODELAUNCH_STATE_DIR"
-            raise LaunchError(f"{problem}; {fix}", LAUNCH_FAILED) from None
-        undo.callback(remove_folder, folder)
+        folder = undo.enter_context(own_live_folder(environ, id))
         return run_with_runtime(drive, spec, launch.secrets, undo)
 
 

@@ -28,10 +28,10 @@ def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with(parent: int, signum: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signum)
     if os.getppid() != parent:  # it died before the request was made
-        os._exit(128 + signal.SIGKILL)
+        os._exit(128 + signum)
 
 
 def nameless_file() -> int:

@@ -25,3 +25,7 @@ def start(settings: dict[str, str]) -> None:
         from .script import Script
 
         Recorder(Script()).start()
+    elif "wrapped" in settings:
+        from .exitcode import record_exit_code
+
+        record_exit_code()

@@ -11,21 +11,26 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_HERE = os.path.dirname(__file__)
 
-def _leave_no_trace() -> None:
-    here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    sys.path_importer_cache.pop(here, None)
-    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(":") if entry != here]
+
+def _leave_the_path() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    sys.path_importer_cache.pop(_HERE, None)
+    del sys.modules[__name__]
+
+
+def _leave_the_environment() -> None:
+    os.environ.pop("NODELAUNCH_HOOK", None)
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(":") if entry != _HERE]
     if os.environ.pop("NODELAUNCH_HAD_PYTHONPATH", None) or rest:
         os.environ["PYTHONPATH"] = ":".join(rest)
-    del sys.modules[__name__]
 
 
 def _import(name: str) -> "Any":
     """The package gets a private name, as the script may import another version of nodelaunch."""
     package = sys.modules.setdefault("_nodelaunch", type(sys)("_nodelaunch"))
-    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    package.__path__ = [os.path.dirname(_HERE)]
     return __import__(f"_nodelaunch.{name}", fromlist=[name])
 
 
@@ -47,13 +52,21 @@ def _start(settings: dict[str, str]) -> None:
             os._exit(1)
 
 
-_leave_no_trace()
-_words = os.environ.pop("NODELAUNCH_HOOK", "").split()
+def _is_a_wrapper(settings: dict[str, str]) -> bool:
+    """One that is written in Python must pass the hook on to the rank."""
+    return "wrapped" in settings and len(getattr(sys, "orig_argv", ())) > int(settings["wrapped"])
+
+
+_words = os.environ.get("NODELAUNCH_HOOK", "").split()
 _settings = dict(word.partition("=")[::2] for word in _words)
+_leave_the_path()
+_is_rank = not _is_a_wrapper(_settings)
+if _is_rank:
+    _leave_the_environment()
 try:
     __import__("sitecustomize")  # if there is none, site expects this ImportError
 finally:
-    if _settings:
+    if _is_rank and _settings:
         _start(_settings)
-    if "no_stack" not in _settings:
+    if _is_rank and "no_stack" not in _settings:
         _open_to_inspection()

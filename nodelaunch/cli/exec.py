@@ -1,0 +1,49 @@
+"""nodelaunch exec: a command whose torchrun or deepspeed is served by nodelaunch."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+
+from nodelaunch.cli.parsing import parse_as_typed
+from nodelaunch.config.spec import Spec
+from nodelaunch.embedded.command import Command
+from nodelaunch.embedded.execfolder import launchers_in, open_to_launchers
+from nodelaunch.errors import LaunchError
+from nodelaunch.host.defaults import apply_defaults
+from nodelaunch.host.programs import check_program
+from nodelaunch.monitors.live import own_live_folder
+from nodelaunch.report.origins import tell_origins
+from nodelaunch.wording import quoted
+
+HELP = """
+usage: nodelaunch exec [FLAGS] -- COMMAND [ARGS...]
+
+Run a command that starts torchrun or deepspeed, or calls torch's run or elastic_launch, with
+nodelaunch in their place. FLAGS hold for each of its launches, over what the command asks for.
+
+  nodelaunch exec --max_restarts 3 -- torchrun --nproc_per_node 2 train.py
+"""
+
+
+def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    typed = parse_as_typed(Spec, argv)
+    if not typed.words:
+        raise LaunchError("no command given; try: nodelaunch exec -- accelerate launch train.py")
+    spec = apply_defaults(typed, environ)
+    check_program(spec.words[0], environ)
+    if spec.dry_run:
+        tell_origins(spec)
+        print(f"nodelaunch: would serve the launches of: {shlex.join(spec.words)}", file=sys.stderr)
+        return 0
+    with own_live_folder(environ, os.urandom(4).hex()) as folder:
+        status = Command(spec, folder).run(open_to_launchers(folder, typed, environ))
+        if not launchers_in(folder):
+            print(
+                f"nodelaunch: warning: {quoted(spec.words[0])} launched nothing through nodelaunch "
+                "on this host: it ran no torchrun or deepspeed, or it replaced PYTHONPATH first",
+                file=sys.stderr,
+            )
+    return status

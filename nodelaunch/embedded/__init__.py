@@ -1,0 +1,1 @@
+"""Launches that another program asks for: through launch(), or under `nodelaunch exec`."""

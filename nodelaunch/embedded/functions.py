@@ -1,0 +1,117 @@
+"""launch(): a function on every rank. worker/function.py is the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import linecache
+import marshal
+import os
+import pickle
+import shutil
+import site
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from nodelaunch.config.options import Value
+from nodelaunch.config.spec import Spec
+from nodelaunch.embedded.launcher import error_for, run_launcher
+from nodelaunch.errors import LaunchError
+from nodelaunch.protocol.cause import Cause
+
+T = TypeVar("T")
+_PROGRAM = Path(__file__).parent.parent / "worker/function.py"
+_OF_A_SCRIPT = ("module", "no_python", "run_path")
+
+
+def launch(
+    fn: Callable[..., T],
+    args: Sequence[object] = (),
+    nproc_per_node: int | str | None = None,
+    **flags: Value,
+) -> dict[int, T]:
+    """Call `fn(*args)` on each of this node's ranks, and return the results by rank. `flags` are
+    the agent's, as in max_restarts=3.
+
+    Raises RankError with the first cause if the job fails, and LaunchError if it cannot start.
+    Whatever ends the call, KeyboardInterrupt included, nothing of the job is left running.
+    """
+    if not callable(fn):
+        raise LaunchError(f"fn is a function, and not {type(fn).__name__}; write launch(fn, args)")
+    if isinstance(args, str | bytes) or not isinstance(args, Sequence):
+        raise LaunchError(f"args is a tuple, and not {type(args).__name__}; write (value,)")
+    for name in flags.keys() & {*_OF_A_SCRIPT, "dry_run", "json"}:
+        raise LaunchError(f"launch runs a function, and has no flag {name}; drop it")
+    values = {**flags, "nproc_per_node": nproc_per_node, **dict.fromkeys(_OF_A_SCRIPT, False)}
+    with tempfile.TemporaryDirectory(prefix="nodelaunch-", ignore_cleanup_errors=True) as folder:
+        spec = Spec.from_values(values, [shutil.copy(_PROGRAM, f"{folder}/nodelaunch_call.py")])
+        _write_call(Path(folder, "call"), fn, args)
+        if cause := run_launcher(spec, folder, _own_import_path()):
+            raise _with_exception(cause, Path(folder))
+        return _read_results(Path(folder))
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        """Cloudpickle drops the name of a function's file, and a traceback then shows no lines."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _write_call(path: Path, fn: Callable[..., object], args: Sequence[object]) -> None:
+    # A notebook's cells are in no file, and a traceback would lack their lines.
+    cells = {n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
+    with path.open("wb") as file, _by_value_if_a_test(fn):
+        pickle.dump((sys.argv, cells), file)
+        try:
+            _Pickler(file).dump((fn, tuple(args)))
+        except OSError:
+            raise
+        except Exception as error:
+            raise LaunchError(
+                f"fn, its args or a global that it uses cannot be sent to the ranks ({error}); "
+                "make such an object inside fn"
+            ) from error
+
+
+@contextlib.contextmanager
+def _by_value_if_a_test(fn: object) -> Iterator[None]:
+    """Pytest can load a test's module by its path, and a rank would not find it by its name."""
+    module = inspect.getmodule(getattr(fn, "func", fn))
+    with contextlib.ExitStack() as undo:
+        if module and type(module.__loader__).__module__.startswith("_pytest"):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _own_import_path() -> list[str]:
+    """What this program has, and a fresh interpreter would not."""
+    standard = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    folders = dict.fromkeys(os.path.abspath(entry) for entry in sys.path)
+    return [f for f in folders if os.path.exists(f) and not f.startswith(standard) and ":" not in f]
+
+
+def _read_results(folder: Path) -> dict[int, Any]:
+    """A failed attempt may have left those of ranks that the last one did not have."""
+    paths = sorted(folder.glob("value.*"), key=lambda path: path.stat().st_mtime_ns)
+    last = {int(path.suffix[1:]): path for path in paths if path.stem == paths[-1].stem}
+    return {rank: pickle.loads(last[rank].read_bytes()) for rank in sorted(last)}
+
+
+def _with_exception(cause: Cause, folder: Path) -> LaunchError:
+    exception = None
+    # It may not have been an exception, or not one that can be rebuilt.
+    with contextlib.suppress(Exception), open(folder / f"error.{cause.pid}", "rb") as file:
+        cause = cause._replace(error=pickle.load(file))  # whole, where the report cuts it
+        exception = pickle.load(file)
+    error = error_for(cause)
+    error.__cause__ = exception
+    return error
