@@ -1,5 +1,6 @@
 """The manual says what the product does."""
 
+import os
 import re
 import shlex
 import shutil
@@ -14,7 +15,7 @@ from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.hostfile import parse_hostfile
 from nodelaunch.config.spec import Spec
 
-from harness import LAUNCHER, ROOT, world_info
+from harness import LAUNCHER, ROOT, free_port, need_torch, world_info
 from machines import write_sysroot
 
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -22,7 +23,7 @@ PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.gl
 ON_THE_TESTBED = {
     "boxa": "node1",
     "boxb": "node2",
-    "train-0.train": "node1",
+    "--nproc_per_node 8": "--nproc_per_node 2",
     "gpu[01-16]": "node[1-2]",
     ":0,2": ":0,1",
     "--nodes 8": "--nodes 3",
@@ -47,9 +48,8 @@ def examples():
         for module in {"agent", *(module for module, _ in COMMANDS.values())}
     ]
     text = "\n".join([*blocks("sh", "console", "diff"), *helps])
-    (pod,) = re.findall(r"command: \[([^]]*)\]", "".join(blocks("yaml")))
     lines = re.findall(r"(?m)^(?:[$+ ] )?(nodelaunch .*)", text)
-    return sorted({*lines, " ".join(pod.replace(",", " ").split())})
+    return sorted({*lines, *re.findall(r"\| `(nodelaunch .*train.py)`", PAGES[ROOT / "README.md"])})
 
 
 def for_the_testbed(text):
@@ -63,8 +63,10 @@ def for_the_testbed(text):
 def test_documented_command_runs(box, slurm_cluster, line):
     box.script("dump()")
     box.write("hosts", "node1 slots=2\nnode2 slots=2\n")
+    line = line.replace("--multi_gpu", f"--multi_gpu --main_process_port {free_port()}")
     line = for_the_testbed(line).replace("nodelaunch", shlex.join(LAUNCHER), 1)
     env = {"W": world_info({"node1": [0], "node2": [0]}), "CUDA_VISIBLE_DEVICES": "0,1"}
+    env["PATH"] = f"{os.path.dirname(sys.executable)}:{box.env['PATH']}"
     if "--numa_binding" in line:
         write_sysroot(box.path / "root", gpu_nodes=[0, 1])
         env["NODELAUNCH_SYSROOT"] = "root"
@@ -72,7 +74,7 @@ def test_documented_command_runs(box, slurm_cluster, line):
     jobs = [
         box.spawn(
             [*slurm_cluster.on(host), "sh", "-c", line],
-            env={**env, "N": str(n), "JOB_COMPLETION_INDEX": str(n)},
+            env={**env, "N": str(n)},
         )
         for n, host in enumerate(["node1", "node2"] if by_hand else ["login"])
     ]
@@ -102,9 +104,31 @@ def test_documented_python_runs(box, slurm_cluster, source):
 @pytest.mark.xdist_group("slurm")
 def test_documented_job_file_runs(box, slurm_cluster):
     shutil.copytree(ROOT / "scripts/examples/roles", box.path, dirs_exist_ok=True)
-    box.write("job.toml", *blocks("toml"))
+    box.write("job.toml", *(block for block in blocks("toml") if "roles" in block))
     job = box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "submit", "--wait", "job.toml"])
     assert job.wait() == 0 and "trainer 1: " in job.out
+
+
+def test_documented_defaults_are_taken(box):
+    box.write("pyproject.toml", *(block for block in blocks("toml") if "tool" in block))
+    job = box.run("submit", "--dry_run", "train.py")
+    assert job.status == 0 and job.err.count("is from pyproject.toml") == 5
+
+
+def test_documented_pod_has_the_variables_of_flags():
+    names = re.findall(r"NODELAUNCH_(\w+), value: \"?(\w+)", *blocks("yaml"))
+    assert names and all(Spec.declared()[name.lower()].accepts(value) for name, value in names)
+
+
+def test_first_job_goes_as_its_page_says(box):
+    need_torch()
+    page = PAGES[ROOT / "docs/first-job.md"]
+    box.write("train.py", re.search(r"(?s)```py\n(.*?)```", page)[1])
+    commands = re.findall(r"(?m)^`?nodelaunch ([^`\n]*)", page)
+    failed, recovered, report = (box.run(*line.split()) for line in commands)
+    assert failed.status == 1 and 'raise KeyError("shard-0042")' in failed.report
+    assert recovered.status == 0 and "rank 1 is one of 2" in recovered.out
+    assert report.status == 0 and "shard-0042" in report.out
 
 
 def test_documented_hostfile_is_read():
@@ -120,7 +144,7 @@ def test_flag_reference_is_in_step_with_the_parser():
 def test_flags_in_the_text_exist():
     ours = {flag for kind in (Spec, *FLAGS.values()) for flag in kind.spellings()}
     # Other programs' flags have no underscore, or stand here.
-    excused = {"--a_b", "--local_rank"}
+    excused = {"--a_b", "--local_rank", "--multi_gpu", "--num_processes"}
     for page, text in PAGES.items():
         assert set(re.findall(r"--[a-z]+_[a-z_]+", text)) <= ours | excused, page
 

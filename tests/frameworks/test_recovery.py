@@ -47,3 +47,21 @@ def test_killed_rank_recovers_warm_to_the_same_weights(box, name):
     assert job.out.count(" step 1\n") <= 2  # once on each rank
     assert events(box, "recovery")[0]["warm_ranks"] == 2
     assert "stop short" not in job.err and "cold" not in job.err and "early" not in job.err
+
+
+FABRIC = """
+    import os, lightning, torch
+    fabric = lightning.Fabric()
+    fabric.barrier()
+    if fabric.global_rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        raise KeyError("shard-0042")
+    print("sum", int(fabric.all_reduce(torch.tensor(fabric.global_rank + 1.0), reduce_op="sum")))
+"""
+
+
+def test_fabric_run_recovers_under_exec(box):
+    fabric = Path(sys.executable).parent / "fabric"
+    command = [fabric, "run", "--accelerator=cpu", "--devices=2", box.write("train.py", FABRIC)]
+    job = box.run("exec", "--max_restarts=1", "--", *command)
+    assert job.status == 0 and job.out == "sum 3\n" * 2
+    assert "KeyError: 'shard-0042'" in job.report and not box.leftovers()
