@@ -7,7 +7,7 @@ TYPE_CHECKING = False  # without importing typing: a rank's start-up passes thro
 if TYPE_CHECKING:
     from nodelaunch import snapshot
     from nodelaunch.beats import heartbeat
-    from nodelaunch.embedded.functions import launch
+    from nodelaunch.embedded.launch import launch
     from nodelaunch.errors import LaunchError, RankError
     from nodelaunch.inference import Placement, infer
     from nodelaunch.jobs.api import find, stop, stop_all, submit, submit_array, wait
@@ -34,7 +34,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("LaunchError", "RankError"), "errors"),
-    "launch": "embedded.functions",
+    "launch": "embedded.launch",
     "heartbeat": "beats",
     "Job": "jobs.states",
     **dict.fromkeys(("Placement", "infer"), "inference"),

@@ -10,7 +10,7 @@ from nodelaunch.config.values import integer
 from nodelaunch.host.machine import read_machine
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import Attempt, make_plan
+from nodelaunch.plan.ranks import AttemptInfo, make_plan
 from nodelaunch.plan.starters import Task, read_variable
 from nodelaunch.plan.task import find_task
 from nodelaunch.plan.world import one_rank_a_task, ranks_for
@@ -42,7 +42,7 @@ def infer(gpus_per_rank: int | None = None) -> Placement:
     task = find_task(machine)
     task = task or Task("this node", 0, 1, 0, 1, "127.0.0.1", PortClaim().free())
     world = one_rank_a_task(spec, machine, task)
-    env = make_plan(spec, machine, world, Attempt("", "")).ranks[0].env
+    env = make_plan(spec, machine, world, AttemptInfo("", "")).ranks[0].env
     return Placement(
         rank=world.first_rank,
         world_size=world.size,

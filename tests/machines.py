@@ -3,7 +3,7 @@
 from nodelaunch.config.ranges import format_ranges
 from nodelaunch.config.spec import Spec
 from nodelaunch.plan.machine import Gpu, Machine, Numactl
-from nodelaunch.plan.ranks import Attempt, make_plan
+from nodelaunch.plan.ranks import AttemptInfo, make_plan
 from nodelaunch.plan.world import find_world
 
 
@@ -13,7 +13,7 @@ def plan_for(env=None, gpus=0, topology=None, amd=False, facts=None, **flags):
     machine = machine._replace(**facts or {})
     spec = Spec(words=["train.py"]).replace(**flags)
     spec.check()
-    return make_plan(spec, machine, find_world(spec, machine), Attempt("id", "/job"))
+    return make_plan(spec, machine, find_world(spec, machine), AttemptInfo("id", "/job"))
 
 
 def put(root, path, text):

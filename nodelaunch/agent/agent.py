@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from nodelaunch.agent.attempt import LocalAttempt
 from nodelaunch.agent.checkups import Checkups
 from nodelaunch.agent.exclusion import mark_this_node
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.operations import Operations
 from nodelaunch.agent.progress import ProgressMeter
-from nodelaunch.agent.results import leave_result, tell_kubernetes
 from nodelaunch.agent.standbys import Standbys
-from nodelaunch.agent.supervisor import Supervisor
 from nodelaunch.control.agentstate import AgentState
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.monitors.health import check_health
 from nodelaunch.monitors.stackrequests import answer_request, take_requests
+from nodelaunch.output.results import leave_result, leave_termination_message
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.rendezvous import given_node_rank
 from nodelaunch.protocol import commands as do
@@ -37,11 +37,11 @@ from nodelaunch.report.narrator import Narrator
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.report.secrets import redact_fields
 from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.channel import listen, on_knock
+from nodelaunch.system.channel import listen, on_fifo_write
 from nodelaunch.transport.link import Link, OnOrder
 
 if TYPE_CHECKING:
-    from nodelaunch.agent.snapshots import Holder
+    from nodelaunch.agent.snapshots import SnapshotHolder
 
 _CHECKUP_WAIT = 2.0  # for the cause's sake. A slower answer comes with Ready
 _RECORDS_WAIT = 10.0
@@ -55,8 +55,8 @@ class Agent:
         self.state = AgentState(name, job.rendezvous)
         self._journal = Journal(job.log_folder, runtime.writer, job.machine.environ)
         self._narrator = Narrator(job.spec)
-        self._supervisor: Supervisor | None = None
-        self._holder: Holder | None = None  # once a rank has asked for snapshots
+        self._attempt: LocalAttempt | None = None
+        self._holder: SnapshotHolder | None = None  # once a rank has asked for snapshots
         self._world, self._origin = job.world, 0  # of the latest attempt
         self._meter: ProgressMeter | None = None
         self._last: Outcome | None = None  # of the last attempt that ran here
@@ -82,7 +82,7 @@ class Agent:
         if job.driver or job.store or job.spec.watches_for_hangs or self._operations.is_watched:
             self._start_beating()
         elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
-            on_knock(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
+            on_fifo_write(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
         if job.store and job.state_folder and not job.driver:
             take_requests(job.state_folder, runtime.loop, lambda: self._send(on.StacksAsked()))
         try:
@@ -128,7 +128,7 @@ class Agent:
             self._tell(self._narrator.restarting(prepare), prepare.speaker)
             runtime.console.trim()
             runtime.loop.run_until(self._is_over, prepare.pause)
-        if not (ran and ran.cause and ran.cause.is_failure):  # or it was looked at then
+        if not (ran and ran.cause and ran.cause.is_failure):  # a failure has had its checkup
             self._checkups.begin()
         # Only where the coordinator has a choice of nodes is the answer worth a wait.
         patience = math.inf if job.rendezvous.assigns_ranks else 0
@@ -172,15 +172,15 @@ class Agent:
         self._send(on.Started(number))
         self._announce(plan)
         self._awaited, self._meter = "", None
-        self._supervisor = supervisor = Supervisor(
+        self._attempt = attempt = LocalAttempt(
             job, runtime, self._journal, standbys, plan, lambda: self._interruption(number)
         )
         self._world, self._origin = plan.world, start.origin
         if self._holder:
-            self._holder.begin_attempt(number, start.origin, plan.world, supervisor.ranks)
-        supervisor.start()
-        self._meter = meter = ProgressMeter(job, runtime, number, supervisor.ranks)
-        own = supervisor.await_end(self._last)
+            self._holder.begin_attempt(number, start.origin, plan.world, attempt.ranks)
+        attempt.start()
+        self._meter = meter = ProgressMeter(job, runtime, number, attempt.ranks)
+        own = attempt.await_end(self._last)
         began = time.monotonic() - (time.time() - own.time if own and own.kind == "rank" else 0)
         if own or self.state.must_stop(number):
             self._send(
@@ -193,14 +193,13 @@ class Agent:
             self._checkups.begin(own.error if own else "")
         stacks = self._take_records(meter, [own, self._interruption(number)]) if is_failure else ()
 
-        self._last = self._unsettled = outcome = supervisor.stop(self._grace)
+        self._last = self._unsettled = outcome = attempt.stop(self._grace)
         own = own or (None if reason or self._signals.stop else outcome.cause)
         job.forget_attempt(plan)
         if self._holder:
             self._holder.end_attempt()
             stop = self.state.stop
-            may_move = stop and stop.is_patient and stop.cause.kind in ("membership", "request")
-            if self._signals.stop or may_move:
+            if self._signals.stop or (stop and stop.ranks_may_move):
                 self._holder.flush(only_sharded=True)  # the next attempt's nodes will need them
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
@@ -256,7 +255,7 @@ class Agent:
         """Before a restart it is short, as the surviving ranks are mostly stuck in a collective."""
         state, spec = self.state, self._job.spec
         is_left_behind = state.is_cut_off or state.attempt > self._done_with
-        is_short = is_left_behind or (state.stop and not state.stop.is_patient)
+        is_short = is_left_behind or (state.stop and not state.stop.has_full_grace)
         return spec.restart_grace if is_short and not self._signals.stop else spec.grace
 
     def _settle(self, cause: Cause | None) -> None:
@@ -277,8 +276,7 @@ class Agent:
         self._settle(finish.last)
         for node in finish.dropped:
             if node.agent == self.state.agent and job.is_submitted:
-                has_failed = bool(finish.cause and finish.cause.is_failure)
-                is_cause = has_failed and node.is_sick and node.is_used is not False
+                is_cause = node.agent in finish.sick
                 mark_this_node(runtime.writer, job.machine.environ, node.why, is_cause)
         self._operations.finish()
         self._tell(self._narrator.finished(finish), finish.speaker)
@@ -291,14 +289,14 @@ class Agent:
         leave_result(
             runtime.writer, job.result_folder, job.machine.environ, cause, finish is agreed
         )
-        tell_kubernetes(runtime.writer, job.spec, job.machine.environ, cause)
+        leave_termination_message(runtime.writer, job.spec, job.machine.environ, cause)
         runtime.writer.finish(self._signals)
         exited = redact_fields(on.Exited(cause, finish is agreed), job.machine.environ)
         self._link.close(self.state.report(exited), succeeded=not cause)
         self._operations.finish()  # a coordinator here may have ended the job meanwhile
         runtime.writer.finish(self._signals)
         runtime.tree.helpers.clear()  # their work is done
-        if not (self._last and self._last.survivors):  # or they have had their time
+        if not (self._last and self._last.survivors):  # survivors have had their wait
             runtime.tree.kill()
         return cause.status if cause else 0
 
@@ -345,8 +343,8 @@ class Agent:
             self._give_up(f"{link.name} has not answered for {limit:g} s: {why}")
 
     def _send_beat(self) -> None:
-        if (meter := self._meter) and self._supervisor:
-            work = meter.work(self._supervisor.first_output)
+        if (meter := self._meter) and self._attempt:
+            work = meter.work(self._attempt.first_output)
             self._send(on.Beat(meter.read(), meter.attempt, work))
         else:
             self._send(on.Beat())
@@ -408,12 +406,12 @@ class Agent:
             self._tell(notices, speaker="another" if self._world.node_rank else "")
 
     def _on_snapshot_line(self, line: socket.socket) -> None:
-        from nodelaunch.agent.snapshots import Holder
+        from nodelaunch.agent.snapshots import SnapshotHolder
 
-        if not self._holder and self._supervisor:
-            self._holder = Holder(self._job, self._runtime, self._journal, self._send)
+        if not self._holder and self._attempt:
+            self._holder = SnapshotHolder(self._job, self._runtime, self._journal, self._send)
             self._holder.begin_attempt(
-                self._done_with, self._origin, self._world, self._supervisor.ranks
+                self._done_with, self._origin, self._world, self._attempt.ranks
             )
         if self._holder:
             self._holder.accept(line)
@@ -439,9 +437,7 @@ class Agent:
         """Returns the ranks that have got it."""
         if self._holder and signum in self._signals.forwarded:
             self._holder.hurry()
-        ranks = (
-            [rank for rank in self._supervisor.ranks if not rank.end] if self._supervisor else []
-        )
+        ranks = [rank for rank in self._attempt.ranks if not rank.end] if self._attempt else []
         for rank in ranks:
             rank.forward(signum)
         return [rank.plan.rank for rank in ranks]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from nodelaunch.output.logwriter import LogWriter
-from nodelaunch.plan.variables import RESULT_FOLDER
+from nodelaunch.plan.names import RESULT_FOLDER
 from nodelaunch.system.files import write_json
 
 

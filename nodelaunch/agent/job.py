@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from nodelaunch.agent.results import result_folder_in
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.values import OWN_PID
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -20,10 +19,12 @@ from nodelaunch.host.environment import dlts_variables
 from nodelaunch.host.machine import read_machine
 from nodelaunch.host.processes import Process
 from nodelaunch.host.programs import check_command, check_program
-from nodelaunch.monitors.live import LiveJob, LiveRank, make_live_folder, name_live_folder
+from nodelaunch.monitors.live import LiveJob, LiveRank, make_state_folder, name_state_folder
 from nodelaunch.output.logfile import check_metrics_file, make_log_folder
+from nodelaunch.output.results import result_folder_in
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import Attempt, Plan, make_plan
+from nodelaunch.plan.names import JOB_FOLDER, JOB_LOG, RESULT_FOLDER
+from nodelaunch.plan.ranks import AttemptInfo, Plan, make_plan
 from nodelaunch.plan.rendezvous import (
     Rendezvous,
     StoreSpec,
@@ -34,8 +35,7 @@ from nodelaunch.plan.rendezvous import (
     unused_settings,
 )
 from nodelaunch.plan.starters import DEFAULT_PORT
-from nodelaunch.plan.task import is_inside_rank
-from nodelaunch.plan.variables import JOB_FOLDER, JOB_LOG, RESULT_FOLDER, WARNING_VARIABLE
+from nodelaunch.plan.task import is_inside_rank, is_submitted
 from nodelaunch.plan.world import World, find_world
 from nodelaunch.protocol.commands import Place
 from nodelaunch.report.runrecord import RANK_LOGS
@@ -48,7 +48,7 @@ from nodelaunch.wording import counted
 _FEWEST_FILES = 24
 
 
-class Driven(NamedTuple):
+class DriverInfo(NamedTuple):
     """What an agent under `run` knows of its driver."""
 
     id: str
@@ -61,14 +61,14 @@ class NodeJob:
     """This node's part of a job. Until it is `prepared`, it leaves no trace."""
 
     def __init__(
-        self, spec: Spec, environ: Mapping[str, str], driver: Driven | None = None
+        self, spec: Spec, environ: Mapping[str, str], driver: DriverInfo | None = None
     ) -> None:
         machine = _read_machine_for(spec, environ)
         self.spec, self.machine, self.driver = spec, machine, driver
         self.world = world = find_world(spec, machine)
         self.front = os.getpid()
         self.id = os.urandom(4).hex()
-        self.is_submitted = WARNING_VARIABLE in environ and not (driver or is_inside_rank(environ))
+        self.is_submitted = is_submitted(environ) and not driver
         self.rendezvous, self.store = self._choose_rendezvous()
         self.has_peers = bool(self.store or (driver and world.nodes > 1))
         has_others = world.size > len(world.local_ranks)
@@ -76,7 +76,7 @@ class NodeJob:
         given = driver.id if driver else self.is_submitted and environ.get("SLURM_JOB_ID")
         # Agents that nothing ties together must still agree on it.
         self.run_id = named or given or ("none" if has_others or self.store else self.id)
-        self.state_folder = name_live_folder(machine.environ, self.id)
+        self.state_folder = name_state_folder(machine.environ, self.id)
         self.job_folder = "" if is_inside_rank(environ) else environ.get(JOB_FOLDER, "")
         self.result_folder = result_folder_in(environ)
         self.log_folder = self._choose_log_folder()
@@ -98,7 +98,7 @@ class NodeJob:
         if folder := self.state_folder:
             record = self.record_folder or folder
             job = LiveJob(self.id, folder, self.spec.words[0], self._tag, launchers, tuple(ranks))
-            job._replace(record=record if self.takes_knocks else "").save()
+            job._replace(record=record if self.takes_requests else "").save()
 
     @property
     def record_folder(self) -> str:
@@ -114,12 +114,12 @@ class NodeJob:
         return "" if self.driver or (self.is_submitted and is_role) else self.job_folder
 
     @property
-    def takes_knocks(self) -> bool:
+    def takes_requests(self) -> bool:
         """Whether requests come through its state folder."""
         return not (self.owned_folder or (self.driver and self.driver.coordinates))
 
     def plan(self, number: int = 0, restarts: int = 0, place: Place | None = None) -> Plan:
-        """Attempt `number`. With no `place` from the coordinator, it claims a port anew."""
+        """AttemptInfo `number`. With no `place` from the coordinator, it claims a port anew."""
         self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
         stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(self._stamped))
         if place:
@@ -127,7 +127,9 @@ class NodeJob:
             world = self.world._replace(**place._asdict(), origin=origin)
         else:
             world = self._with_port(self.world)
-        attempt = Attempt(self.run_id, self.state_folder, self.log_folder, stamp, number, restarts)
+        attempt = AttemptInfo(
+            self.run_id, self.state_folder, self.log_folder, stamp, number, restarts
+        )
         return make_plan(self.spec, self.machine, world, attempt)
 
     def claim_port(self) -> int:
@@ -173,7 +175,7 @@ class NodeJob:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
             os.mkdir(self.log_folder, 0o777 if spec.log_dir or self.job_folder else 0o700)
         try:
-            make_live_folder(self.state_folder)
+            make_state_folder(self.state_folder)
             undo.callback(remove_folder, self.state_folder)
         except OSError as error:
             self.warnings.append(

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from nodelaunch.output.eventfile import EventFile
 from nodelaunch.output.logwriter import LogWriter
+from nodelaunch.plan.names import JOB_FOLDER
 from nodelaunch.plan.ranks import Plan
-from nodelaunch.plan.variables import JOB_FOLDER
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.outcome import Outcome, RankEnd
 from nodelaunch.report.runrecord import (

@@ -32,7 +32,7 @@ class Operations:
         self._surveyed = ""
         self._reply: Surveyed | None = None
         self.is_watched = bool(job.owned_folder or spec.metrics_file)
-        if job.takes_knocks and job.state_folder:
+        if job.takes_requests and job.state_folder:
             self._requests.listen(job.state_folder)
 
     def take(self, news: News) -> None:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.line import Line, Message
 from nodelaunch.agent.standby import Standby
-from nodelaunch.agent.starting import find_wrapper, with_hook
+from nodelaunch.agent.starting import why_ranks_start_cold, with_hook
 from nodelaunch.errors import HANG, LaunchError
 from nodelaunch.host.processes import read_process
 from nodelaunch.output.stream import Stream
+from nodelaunch.plan.names import OF_AN_ATTEMPT
 from nodelaunch.plan.output import Route
 from nodelaunch.plan.ranks import RankPlan
-from nodelaunch.plan.variables import OF_AN_ATTEMPT
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.spawn import spawn
@@ -49,8 +49,8 @@ class Preload:
         self._servers: dict[_Kind, _Server] = {}
         self._replacements, self._has_forked = 0, False
         self._usable = bool(job.spec.preload)
-        if self._usable and (wrapper := find_wrapper(job.spec, job.machine)):
-            self._give_up(wrapper)
+        if self._usable and (why := why_ranks_start_cold(job.spec, job.machine)):
+            self._give_up(why)
 
     def warm_up(self, ranks: Sequence[RankPlan]) -> None:
         """Start the imports that these ranks need, without waiting for them."""

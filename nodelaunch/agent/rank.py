@@ -47,7 +47,7 @@ class Rank:
     def has_wrapper_left(self) -> bool:
         return bool(self.wrapped and self.wrapped.is_finishing)
 
-    def last_signs(self) -> tuple[bytes, set[int]]:
+    def stderr_and_signals(self) -> tuple[bytes, set[int]]:
         self.streams[1].drain()
         return self.streams[1].tail, self.sent
 

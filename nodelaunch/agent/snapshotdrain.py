@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 from nodelaunch.protocol.snapshots import Copy
 from nodelaunch.report.lastwords import last_words
 from nodelaunch.report.outcome import describe_exit

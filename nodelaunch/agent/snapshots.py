@@ -24,7 +24,7 @@ _URGENT_FOR = 60.0
 _PAGE = 1 << 16
 
 
-class Holder:
+class SnapshotHolder:
     """Lasts for the job. One of a rank's slots always has the newest complete snapshot."""
 
     def __init__(

@@ -12,8 +12,8 @@ from nodelaunch.agent.line import Line, Message
 from nodelaunch.agent.starting import rank_environment, start_program
 from nodelaunch.agent.wiring import Outputs, is_typed_at
 from nodelaunch.host.processes import Process, read_process
+from nodelaunch.plan.names import OF_AN_ATTEMPT
 from nodelaunch.plan.ranks import RankPlan
-from nodelaunch.plan.variables import OF_AN_ATTEMPT
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.spawn import Stdio

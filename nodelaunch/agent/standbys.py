@@ -12,12 +12,12 @@ from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.preload import Preload
 from nodelaunch.agent.standby import Standby
-from nodelaunch.agent.starting import find_wrapper
+from nodelaunch.agent.starting import why_ranks_start_cold
 from nodelaunch.config.ranges import name_ranks
 from nodelaunch.host.memory import Memory, read_headroom, read_memory
 from nodelaunch.host.sysfs import read_fields
+from nodelaunch.plan.names import OF_AN_ATTEMPT
 from nodelaunch.plan.ranks import Plan, RankPlan
-from nodelaunch.plan.variables import OF_AN_ATTEMPT
 from nodelaunch.report.outcome import describe_exit
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.wording import amount, counted
@@ -37,9 +37,9 @@ class Standbys:
         self._job, self._runtime, self._journal = job, runtime, journal
         self._preload = Preload(job, runtime)
         self.enabled = job.spec.wants_standbys and bool(job.state_folder)
-        if self.enabled and (wrapper := find_wrapper(job.spec, job.machine)):
+        if self.enabled and (why := why_ranks_start_cold(job.spec, job.machine)):
             self.enabled = False
-            runtime.console.info(f"no standbys: {wrapper}")
+            runtime.console.info(f"no standbys: {why}")
         self._oom_kills = 0  # of standbys, during this attempt
         self._waiting: dict[int, Standby] = {}  # by local rank, as are the logs
         self._logs: dict[int, ImportLog] = {}

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from nodelaunch.config.spec import Spec
 from nodelaunch.host.programs import which
 from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.names import TRACED_PROGRAM, TRACER
 from nodelaunch.plan.ranks import RankPlan, interpreter
-from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
 from nodelaunch.system.spawn import Stdio, spawn
 
 _HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
@@ -28,7 +28,7 @@ def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
     return hooked
 
 
-def find_wrapper(spec: Spec, machine: Machine) -> str:
+def why_ranks_start_cold(spec: Spec, machine: Machine) -> str:
     """What stands before the script, if anything. It could start Python without the hook, and
     nothing would then hold the script back.
     """

@@ -48,7 +48,7 @@ def stop_tree(
     shells = [rank.process for rank in running.values() if outlives(rank.process, signum)]
     foreground = [command for shell in shells for command in commands_of(shell, background=False)]
     background = [command for shell in shells for command in commands_of(shell, background=True)]
-    background = [command for command in background if command not in foreground]
+    background = [c for c in background if c.identity not in {f.identity for f in foreground}]
     for rank in running.values():
         rank.ask_to_stop(signum)
     groups, of_wrappers = {rank.child.pid for rank in running.values()}, _of_wrappers(ranks)
@@ -67,7 +67,7 @@ def stop_tree(
             tell(_orphans(tree, ranks, topmost=not spec.runs_python), signal.SIGTERM)
         if left() < grace() / 2:  # the trap has had its chance to pass the signal on
             tell(background, signal.SIGTERM)
-        _end_fataled(ranks)
+        _hurry_ranks_that_lost_a_peer(ranks)
         tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
 
     for rank in ranks:
@@ -95,14 +95,14 @@ def _await_wrappers(runtime: Runtime, ranks: Sequence[Rank], timeout: float) -> 
             runtime.console.warning(f"--wrap has not finished in {timeout:g} s; see --wrap_timeout")
             return
         running = {rank.process.pid for rank in ranks if not rank.end}
-        for process in runtime.tree.members():  # but for daemons, which may be a wrapper's
+        for process in runtime.tree.members():  # daemons are spared: they may be a wrapper's
             is_of_rank = process.group in groups or process.pid in running
             if is_of_rank and process.pid not in of_wrappers:
                 send_signal(process, signal.SIGKILL)
         runtime.tree.await_change(0.1)
 
 
-def _end_fataled(ranks: Sequence[Rank]) -> None:
+def _hurry_ranks_that_lost_a_peer(ranks: Sequence[Rank]) -> None:
     """A rank that a lost peer has brought down takes a second to free torch's modules. Python
     drops its signal handlers before that, and after its threads and atexit handlers have ended:
     from then on the rank can save nothing, and a second SIGTERM ends it.

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from nodelaunch.agent.agent import Agent
 from nodelaunch.agent.job import NodeJob
-from nodelaunch.host.asking import ask
+from nodelaunch.host.queries import ask
 from nodelaunch.output.console import PATIENCE
-from nodelaunch.plan.variables import JOB_LOG, RESULT_FOLDER
+from nodelaunch.plan.names import JOB_LOG, RESULT_FOLDER
 from nodelaunch.protocol.commands import Finish, Heartbeat, Order, Prepare
 from nodelaunch.protocol.operating import News
 from nodelaunch.runtime.runtime import Runtime
@@ -36,9 +36,7 @@ def run_past_lost_nodes(job: NodeJob, runtime: Runtime, connect: Callable[[OnOrd
 
     agent = Agent(job, runtime, lambda on_order: connect(lambda order: watch(on_order, order)))
     status, finish = agent.run(), agent.state.finish
-    # If it needs every node, the verdict is Slurm's: it may requeue the job.
-    can_do_without = (job.rendezvous.agents or 0) > job.rendezvous.min_nodes
-    if finish and finish.lost and finish.speaker == agent.state.agent and can_do_without:
+    if finish and finish.releases_nodes and finish.speaker == agent.state.agent:
         console.flush(PATIENCE)
         task = [environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
         id = "_".join(filter(None, task)) or environ["SLURM_JOB_ID"]

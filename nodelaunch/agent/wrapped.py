@@ -32,12 +32,16 @@ class Wrapped:
         plan: RankPlan,
         pid: int,
         on_end: Callable[[int], object],
-        last_signs: Callable[[], tuple[bytes, set[int]]],
+        stderr_and_signals: Callable[[], tuple[bytes, set[int]]],
         on_found: Callable[[], object],
     ) -> None:
-        """`last_signs` gives the end of the rank's stderr, and the signals that we have sent it."""
+        """`stderr_and_signals` gives the end of the rank's stderr, and what we have sent it."""
         self._runtime, self._plan = runtime, plan
-        self._on_end, self._last_signs, self._on_found = on_end, last_signs, on_found
+        self._on_end, self._stderr_and_signals, self._on_found = (
+            on_end,
+            stderr_and_signals,
+            on_found,
+        )
         self._name = f"{os.path.basename(plan.wrapper[0])} of rank {plan.rank}"
         self._rank: Process | None = None
         self._code: int | None = None  # the rank's
@@ -86,19 +90,19 @@ class Wrapped:
         elif is_alive(self.rank):
             loop.after(_LOOK_EVERY, lambda: self._look(_LOOK_EVERY))
         else:
-            loop.after(_WRAPPER_LAG, self._settle)
+            loop.after(_WRAPPER_LAG, self._report_exit)
 
     def _on_wrapper_exit(self, code: int) -> None:
         self._wrapper_code = code
         rank = read_process(self.rank.pid)
         if not rank or rank.identity != self.rank.identity:
-            self._settle()
+            self._report_exit()
         elif rank.parent == os.getpid():  # it has become our own child
             self._runtime.tree.adopt(rank.pid, lambda code, _: self._end(code))
         if self._code == 0 and code:
             self._runtime.console.warning(f"{self._name} {describe_exit(code)}")
 
-    def _settle(self) -> None:
+    def _report_exit(self) -> None:
         if self._code is None and (code := self._find_code()) is not None:
             self._end(code)
             if self._wrapper_code is None:
@@ -118,13 +122,19 @@ class Wrapped:
         told = self._wrapper_code
         try:
             with open(f"{self._plan.state_file}.exit", "rb") as file:  # see worker/exitcode.py
-                recorded = file.read(1)
+                recorded = file.read(2)
         except OSError:
             return told
-        if recorded:
+        if recorded not in (b"", b"\xff\xff"):
             return recorded[0]
         if told and 128 < status_of(told) < 128 + signal.NSIG:
             return 128 - status_of(told)
-        stderr, sent = self._last_signs()
+        stderr, sent = self._stderr_and_signals()
         fatal = (n for text, n in _FATAL_ERRORS.items() if b"Fatal Python error: " + text in stderr)
-        return -next(fatal, signal.SIGKILL if signal.SIGKILL in sent or not sent else min(sent))
+        if signum := next(fatal, 0) or (
+            signal.SIGKILL if signal.SIGKILL in sent else min(sent, default=0)
+        ):
+            return -signum
+        return (
+            told or -signal.SIGKILL
+        )  # native code may have called _exit(), which leaves no record

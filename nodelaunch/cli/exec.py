@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse_as_typed
 from nodelaunch.config.spec import Spec
-from nodelaunch.embedded.command import Command
+from nodelaunch.embedded.execcommand import ExecCommand
 from nodelaunch.embedded.execfolder import launchers_in, open_to_launchers
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.defaults import apply_defaults
 from nodelaunch.host.programs import check_program
-from nodelaunch.monitors.live import own_live_folder
+from nodelaunch.monitors.live import own_state_folder
 from nodelaunch.report.origins import tell_origins
 from nodelaunch.wording import quoted
 
@@ -38,8 +38,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
         tell_origins(spec)
         print(f"nodelaunch: would serve the launches of: {shlex.join(spec.words)}", file=sys.stderr)
         return 0
-    with own_live_folder(environ, os.urandom(4).hex()) as folder:
-        status = Command(spec, folder).run(open_to_launchers(folder, typed, environ))
+    with own_state_folder(environ, os.urandom(4).hex()) as folder:
+        status = ExecCommand(spec, folder).run(open_to_launchers(folder, typed, environ))
         if not launchers_in(folder):
             print(
                 f"nodelaunch: warning: {quoted(spec.words[0])} launched nothing through nodelaunch "

@@ -47,7 +47,7 @@ def _run(argv: list[str], served: str) -> int:
     from nodelaunch.cli.parsing import HelpWanted
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
     from nodelaunch.host.environment import inherited_environment
-    from nodelaunch.plan.variables import EXEC
+    from nodelaunch.plan.names import EXEC
 
     module, function = ("served", served) if served else ("agent", "main")
     if not served and command_in(argv):
@@ -71,25 +71,35 @@ def _run(argv: list[str], served: str) -> int:
 
         print(render_help(command.HELP, wanted.options))
         return 0
-    except LaunchError as error:
-        from nodelaunch.output.termination import find_termination_log, write_termination_log
-
-        print(f"nodelaunch: {error}", file=sys.stderr)
-        named = os.environ.get("NODELAUNCH_TERMINATION_LOG")
-        if module in ("agent", "served", "run", "exec") and (
-            path := find_termination_log(named, os.environ)
-        ):
-            write_termination_log(path, str(error), os.environ)
-        return error.status
     except BrokenPipeError:
         raise
-    except OSError as error:  # out of descriptors, processes or memory
+    except (LaunchError, OSError) as error:  # the second when out of descriptors or processes
         print(f"nodelaunch: {error}", file=sys.stderr)
-        return LAUNCH_FAILED
+        if module in ("agent", "served", "run", "exec"):
+            _note_reason(str(error), argv)
+        return error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
+
+
+def _note_reason(reason: str, argv: list[str]) -> None:
+    """In the termination log, as far as a command line that may itself be the mistake names it."""
+    import contextlib
+
+    from nodelaunch.cli.parsing import parse
+    from nodelaunch.config.runspec import RunSpec
+    from nodelaunch.errors import LaunchError
+    from nodelaunch.output.termination import find_termination_log, write_termination_log
+
+    named = os.environ.get("NODELAUNCH_TERMINATION_LOG")
+    with contextlib.suppress(LaunchError), contextlib.redirect_stderr(io.StringIO()):
+        named = parse(RunSpec, argv, os.environ).termination_log
+    if path := find_termination_log(named, os.environ):
+        write_termination_log(path, reason, os.environ)
 
 
 def _under_exec(module: str, argv: list[str]) -> list[str]:
     """A launch gains the flags of `nodelaunch exec`, and nothing that we start is under it."""
+    from functools import partial
+
     from nodelaunch.cli.parsing import parse_as_typed
     from nodelaunch.config.runspec import RunSpec
     from nodelaunch.config.spec import Spec
@@ -100,4 +110,6 @@ def _under_exec(module: str, argv: list[str]) -> list[str]:
     if not (kind and flags):
         return argv
     asked = parse_as_typed(kind, argv)
-    return kind({**asked.given, **flags}, asked.words).argv()
+    fits = partial(Spec.takes_default, kind(flags))
+    kept = {name: texts for name, texts in asked.given.items() if name == "json" or fits(name)}
+    return kind({**kept, **flags}, asked.words).argv()

@@ -7,12 +7,12 @@ import os
 import signal
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.agent.results import write_result
 from nodelaunch.cli import agent
 from nodelaunch.cli.parsing import parse
 from nodelaunch.config.spec import Spec
 from nodelaunch.embedded.entry import CALL
 from nodelaunch.errors import LaunchError
+from nodelaunch.output.results import write_result
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.system.files import remove_folder
 from nodelaunch.system.kernel import die_with

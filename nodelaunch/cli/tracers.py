@@ -15,7 +15,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nodelaunch.plan.variables import TRACED_PROGRAM, TRACER
+from nodelaunch.plan.names import TRACED_PROGRAM, TRACER
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.signals import FORWARDED, STOPPING
 

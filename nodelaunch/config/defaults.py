@@ -52,7 +52,7 @@ def from_own_variables(kind: type[Options], environ: Mapping[str, str]) -> list[
     return [Default(name, (environ[v],), v) for name, v in found if name in declared]
 
 
-def from_peers_variables(kind: type[Options], environ: Mapping[str, str]) -> list[Default]:
+def from_torchrun_variables(kind: type[Options], environ: Mapping[str, str]) -> list[Default]:
     """Those that torchrun reads."""
     return [
         Default(name, (environ[variable],), variable)
@@ -114,6 +114,7 @@ def _check_is_a_flag(name: str, problem: str) -> None:
 def _anchored(option: Option[Any], texts: tuple[str, ...], path: str) -> tuple[str, ...]:
     """A relative path in the file is relative to the file, from whichever folder it is found."""
     folder = path.rpartition("/")[0]
-    if not folder or not (option.metavar in ("DIR", "FILE") or option.name == "metrics_file"):
+    is_path = option.metavar in ("DIR", "FILE", "PATH")
+    if not (folder and is_path) or (option.name == "python" and "/" not in texts[0]):
         return texts
     return tuple(text if text[:1] in ("", "/", "~") else f"{folder}/{text}" for text in texts)

@@ -109,7 +109,7 @@ def judge_nodes(attempt: Attempt, cause: Cause, roster: Roster, bad: BadNodes) -
     if roster.size_without():
         return Verdict(is_replaced=bool(damaged - before))
     why = f"the hardware of {name_hosts(unusable)} is faulty, and no spare is left"
-    return Verdict(hopeless=why * bool(unusable))
+    return Verdict(hopeless=why if unusable else "")
 
 
 def count_against_node(
@@ -136,3 +136,7 @@ def _culprit(attempt: Attempt, cause: Cause, roster: Roster) -> str | None:
     if cause.secondhand or cause.rank is None:
         return None
     return roster.owners(attempt.members).get(cause.rank)
+
+
+def sick_members(dropped: tuple[Dropped, ...]) -> tuple[str, ...]:
+    return tuple(node.agent for node in dropped if node.is_sick and node.is_used is not False)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
-from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes
+from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes, sick_members
 from nodelaunch.control.chronicle import Chronicle
 from nodelaunch.control.restarts import Budget, fingerprint
 from nodelaunch.control.roster import Roster
@@ -77,7 +77,7 @@ class Coordinator:
         if self._attempt:
             self._watch.begin(self._attempt, self._number)
         if self._attempt and isinstance(stop := summary.standing, do.Stop):
-            self._attempt.consider(stop.cause, -math.inf, stop.is_patient)
+            self._attempt.consider(stop.cause, -math.inf, stop.has_full_grace)
         if summary == _FIRST:
             self._chronicle.note("start", self._now, "the job starts")
         else:
@@ -367,7 +367,9 @@ class Coordinator:
             self._chronicle.note_stop(self._now)
             signal = self._halt.signal if self._halt else 0
             before = self._standing
-            stop = do.Stop(attempt.cause, attempt.is_orderly or self._is_final(attempt), signal)
+            has_full_grace = attempt.is_orderly or self._is_final(attempt)
+            may_move = has_full_grace and attempt.cause.kind in ("membership", "request")
+            stop = do.Stop(attempt.cause, has_full_grace, signal, may_move)
             self._standing, self._unstarted = stop, {}
             if not (isinstance(before, do.Stop) and _urgent_part(before) == _urgent_part(stop)):
                 self._save()
@@ -406,7 +408,9 @@ class Coordinator:
             is_wanted or attempt.dropped or verdict.is_replaced or self._halt
         )
         # Where any agent may come, one may yet replace a node that is of no use.
-        refusal = self._refusal(attempt, mark) or verdict.hopeless * bool(self._rendezvous.agents)
+        refusal = self._refusal(attempt, mark) or (
+            verdict.hopeless if self._rendezvous.agents else ""
+        )
         if attempt.is_out_of_time:
             self._finish(cause, cause)
         elif refusal or is_fatal:
@@ -439,7 +443,12 @@ class Coordinator:
     def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
         roster = self._roster
         lost, dropped = roster.lost_node_ranks(), self._bad_nodes.saved.dropped
-        self._standing = do.Finish(cause, last, verdict, roster.speaker(), lost, dropped)
+        sick = sick_members(dropped) if cause and cause.is_failure else ()
+        # If the job needs every node, the verdict is Slurm's, which may requeue it.
+        releases = bool(lost) and (self._rendezvous.agents or 0) > self._rendezvous.min_nodes
+        self._standing = do.Finish(
+            cause, last, verdict, roster.speaker(), lost, dropped, sick, releases
+        )
         self._chronicle.end(cause, self._now)
         self._save()
         self._send(self._standing)
@@ -548,4 +557,4 @@ class Coordinator:
 
 def _urgent_part(stop: do.Stop) -> tuple[object, ...]:
     """What changes an agent's conduct. A better cause alone can wait for the next tick."""
-    return stop.is_patient, stop.signal, stop.cause.secondhand
+    return stop.has_full_grace, stop.signal, stop.cause.secondhand

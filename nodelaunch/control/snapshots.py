@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection
 
-from nodelaunch.protocol.snapshots import Commit, History, Offered, Resume, Saved
+from nodelaunch.protocol.snapshots import Commit, Offered, Resume, Saved, SnapshotHistory
 
 _STRIKES = 2
 
@@ -13,7 +13,7 @@ _STRIKES = 2
 class Ledger:
     """Of one attempt. It follows from the agents' latest reports, so a successor can rebuild it."""
 
-    def __init__(self, members: int, history: History, interval: float, now: float) -> None:
+    def __init__(self, members: int, history: SnapshotHistory, interval: float, now: float) -> None:
         self.commit = Commit()
         self.resume: Resume | None = None
         self._members, self._history, self._interval = members, history, interval
@@ -74,7 +74,7 @@ class Ledger:
         self.resume = resume
         return resume
 
-    def close(self, has_failed: bool) -> History:
+    def close(self, has_failed: bool) -> SnapshotHistory:
         old, resume, complete = self._history, self.resume, self.commit.complete
         new = old._replace(write_due=self._write_due)
         if resume and resume.copy and resume.action == "use":

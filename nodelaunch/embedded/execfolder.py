@@ -1,7 +1,7 @@
 """The private folder through which `nodelaunch exec` and the launchers below it know each other.
 
 bin/        first on PATH: the shims, and the hook that they put back on PYTHONPATH
-lifeline    a FIFO, which exec holds open for as long as it lives
+lifeline    a socket, whose connections exec holds for as long as it lives
 PID.START   a launcher that has served the command
 """
 
@@ -12,15 +12,19 @@ import fcntl
 import json
 import os
 import signal
+import socket
 from collections.abc import Mapping, MutableMapping
 
 from nodelaunch.config.spec import Spec
+from nodelaunch.host.files import list_folder
 from nodelaunch.host.processes import Process, read_process
 from nodelaunch.host.programs import which
-from nodelaunch.host.sysfs import list_folder
-from nodelaunch.plan.variables import EXEC
+from nodelaunch.plan.names import EXEC
+from nodelaunch.system.channel import listen
+from nodelaunch.system.loop import Loop
 
 _HOOK = os.path.join(os.path.dirname(os.path.realpath(__file__)), "hook")
+_LIFELINE = "lifeline"
 _SHIMMED = ("torchrun", "deepspeed", "accelerate")
 
 
@@ -31,8 +35,6 @@ def open_to_launchers(folder: str, spec: Spec, environ: Mapping[str, str]) -> di
     for name in _SHIMMED:
         if which(name, environ):
             os.symlink(f"{_HOOK}/shim", f"{bin}/{name}")
-    os.mkfifo(f"{folder}/lifeline")
-    os.open(f"{folder}/lifeline", os.O_RDWR)
     return {
         **environ,
         "PATH": f"{bin}:{environ.get('PATH', os.defpath)}",
@@ -55,13 +57,28 @@ def leave_exec(environ: MutableMapping[str, str], is_launcher: bool) -> dict[str
     with contextlib.suppress(OSError):  # srun or sbatch has taken the command to another host
         if is_launcher and (own := read_process(os.getpid())):
             open(f"{folder}/{own.pid}.{own.started}", "x").close()
-            _end_with(f"{folder}/lifeline")
+            _end_with_exec(folder)
     return dict(flags)
 
 
-def _end_with(lifeline: str) -> None:
-    """The kernel sends us SIGTERM when its writer goes, so even if exec is killed."""
-    fd = os.open(lifeline, os.O_RDONLY | os.O_NONBLOCK)
+def hold_lifelines(folder: str, loop: Loop) -> None:
+    def hold(line: socket.socket) -> None:
+        def release() -> None:
+            loop.forget(line.fileno())
+            line.close()
+
+        loop.watch(line.fileno(), release)
+
+    listen(folder, _LIFELINE, loop, hold)
+
+
+def _end_with_exec(folder: str) -> None:
+    """The kernel sends us SIGTERM when the other end goes, so even if exec is killed."""
+    handle = os.open(folder, os.O_PATH)  # a socket's own path may have only 107 bytes
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+        line.connect(f"/proc/self/fd/{handle}/{_LIFELINE}")
+        fd = line.detach()
+    os.close(handle)
     fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGTERM)
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)

@@ -14,10 +14,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from nodelaunch.agent.results import first_cause
 from nodelaunch.config.spec import Spec
 from nodelaunch.embedded.entry import CALL, launcher_command
 from nodelaunch.errors import LaunchError, RankError
+from nodelaunch.output.results import first_cause
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.outcome import describe_exit, status_of
 from nodelaunch.report.text import describe_cause

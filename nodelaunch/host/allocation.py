@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from nodelaunch.host.asking import ask
+from nodelaunch.host.queries import ask
 from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.machine import Allocation
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 
 
 def cgroup_folders(controller: str, root: str = "") -> list[str]:

@@ -15,29 +15,27 @@ from nodelaunch.config.options import Options
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.environment import expand_home
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 from nodelaunch.host.typedfile import read_typed_file
-from nodelaunch.plan.task import is_inside_rank
-from nodelaunch.plan.variables import WARNING_VARIABLE
+from nodelaunch.plan.task import is_inside_rank, is_submitted
 
 T = TypeVar("T", bound=Options)
-_NAMES_OUR_TABLE = r"""(?m)^[^#]*?tool\W+nodelaunch|^\s*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
+_NAMES_OUR_TABLE = r"""(?m)^[^#\n]*?tool\W+nodelaunch|^[ \t]*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
 
 
-def apply_defaults(options: T, environ: Mapping[str, str], reads_peers: bool = True) -> T:
+def apply_defaults(options: T, environ: Mapping[str, str], reads_torchrun: bool = True) -> T:
     kind, is_launch = type(options), isinstance(options, Spec)
     is_nested = is_launch and is_inside_rank(environ)
     own, in_file = list[Default](), list[Default]()
     # A submitted job's agents were given the defaults of the day of the submission, as flags.
-    is_submitted = kind is Spec and WARNING_VARIABLE in environ and not is_nested
-    if not (is_submitted or _is_turned_off(options, environ)):
+    if not ((kind is Spec and is_submitted(environ)) or _is_turned_off(options, environ)):
         own, in_file = defaults.from_own_variables(kind, environ), _read_project_file(kind)
         for warning in defaults.mistyped_variables(kind, environ):
             print(f"nodelaunch: warning: {warning}", file=sys.stderr)
-    peers = defaults.from_peers_variables(kind, environ) if reads_peers else []
+    of_torchrun = defaults.from_torchrun_variables(kind, environ) if reads_torchrun else []
     if "world_info" in options.given:  # an operator's PET_NNODES and the like would contradict it
-        peers = [default for default in peers if not default.origin.startswith("PET_")]
-    sources = [own, peers, in_file]
+        of_torchrun = [default for default in of_torchrun if not default.origin.startswith("PET_")]
+    sources = [own, of_torchrun, in_file]
     if is_nested:
         sources = [[d for d in source if Spec.is_inherited(d.name)] for source in sources]
     return expand_home(defaults.with_defaults(options, *sources))

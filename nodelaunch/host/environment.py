@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from nodelaunch.config.options import Options
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 
 T = TypeVar("T", bound=Options)
 _PATHS = ("DIR", "FILE", "PATH", "IMAGE", "FROM")  # as the flags' help calls their values

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from nodelaunch.host.asking import ask
+from nodelaunch.host.queries import ask
 
 COPY_MARK = ".nodelaunch-copy"  # in the top folder of a copy that --copy_code has made
 

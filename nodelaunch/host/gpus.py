@@ -6,8 +6,9 @@ import os
 import re
 from collections.abc import Mapping
 
-from nodelaunch.host.asking import ask
-from nodelaunch.host.sysfs import list_folder, read_fields, read_list, read_mask, read_text
+from nodelaunch.host.files import list_folder, read_text
+from nodelaunch.host.queries import ask
+from nodelaunch.host.sysfs import read_fields, read_list, read_mask
 from nodelaunch.plan.machine import Gpu
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 
 
 def name_first_pod(root: str, environ: Mapping[str, str], host: str) -> str:

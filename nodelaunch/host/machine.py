@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping
 
 from nodelaunch.host.allocation import read_allocation
-from nodelaunch.host.asking import ask
 from nodelaunch.host.cgroups import read_cpu_quota
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.host.gpus import read_gpus
 from nodelaunch.host.programs import which
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.queries import ask
 from nodelaunch.host.topology import allowed_cpus, read_topology
 from nodelaunch.plan.machine import Machine, Numactl
 

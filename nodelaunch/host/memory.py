@@ -6,7 +6,8 @@ import os
 from typing import NamedTuple
 
 from nodelaunch.host.cgroups import cgroup_folders
-from nodelaunch.host.sysfs import read_fields, read_text
+from nodelaunch.host.files import read_text
+from nodelaunch.host.sysfs import read_fields
 
 _LARGEST_RESERVE = 8 << 30
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from nodelaunch.host.sysfs import list_folder, read_fields, read_text
+from nodelaunch.host.files import list_folder, read_text
+from nodelaunch.host.sysfs import read_fields
 
 
 class Process(NamedTuple):

@@ -2,25 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
 from nodelaunch.config.ranges import parse_ranges
-
-
-def read_text(path: str) -> str:
-    """The file's stripped text; empty if it cannot be read."""
-    try:
-        with open(path, "rb") as file:
-            return file.read().decode(errors="replace").strip("\0 \n")
-    except OSError:
-        return ""
-
-
-def list_folder(path: str) -> list[str]:
-    try:
-        return sorted(os.listdir(path))
-    except OSError:
-        return []
+from nodelaunch.host.files import read_text
 
 
 def read_list(path: str) -> frozenset[int]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.sysfs import as_set, list_folder, read_fields, read_list, read_mask, read_text
+from nodelaunch.host.files import list_folder, read_text
+from nodelaunch.host.sysfs import as_set, read_fields, read_list, read_mask
 from nodelaunch.plan.machine import Cpu, MemoryNode, Topology
 
 

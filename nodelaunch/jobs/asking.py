@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.jobs.targets import Target
 from nodelaunch.operating.requests import FIFO, FOLDER
 from nodelaunch.protocol.codec import Decoder

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.asking import ask
 from nodelaunch.host.git import COPY_MARK, find_repository
+from nodelaunch.host.queries import ask
 from nodelaunch.wording import amount, quoted
 
 _NEVER = {"__pycache__", "nodelaunch-jobs"}

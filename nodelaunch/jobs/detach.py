@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.files import read_text
 from nodelaunch.host.processes import read_process
-from nodelaunch.host.sysfs import read_text
 from nodelaunch.jobs.records import Record, hold_folder, make_folders, name_job_folder
 from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.variables import JOB_FOLDER, JOB_IDENTITY, RESULT_FOLDER
+from nodelaunch.plan.names import JOB_FOLDER, JOB_IDENTITY, RESULT_FOLDER
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.files import remove_folder, write_json

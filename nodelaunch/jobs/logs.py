@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from nodelaunch.host.sysfs import list_folder
+from nodelaunch.host.files import list_folder
 from nodelaunch.jobs.reading import find_records, plans_in
 from nodelaunch.report.history import fold
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.sysfs import list_folder
+from nodelaunch.host.files import list_folder
 from nodelaunch.protocol.operating import Work
 from nodelaunch.report.history import Event
 from nodelaunch.report.runrecord import JOB_RECORD, RANK_LOGS, RUN_RECORD, VERSION

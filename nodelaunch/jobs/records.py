@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.system.files import make_private, write_json
 from nodelaunch.wording import quoted
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from nodelaunch.agent.results import first_cause
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.files import read_text
 from nodelaunch.host.processes import Process, is_alive
-from nodelaunch.host.sysfs import read_text
 from nodelaunch.jobs.entries import Entry, named
 from nodelaunch.jobs.records import is_abandoned
+from nodelaunch.output.results import first_cause
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.runrecord import cause_fields
 from nodelaunch.report.text import describe_cause

@@ -123,7 +123,7 @@ def complete(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, 
             flags[name] = [*flags.get(name, ()), *texts]
         spec = SubmitSpec(flags, spec.words, origins)
     # The agents will read the PET_ variables for themselves.
-    spec = apply_defaults(spec, environ, reads_peers=False)
+    spec = apply_defaults(spec, environ, reads_torchrun=False)
     spec.check()
     if not roles:
         if spec.only:

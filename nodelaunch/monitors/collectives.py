@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 from nodelaunch.protocol.evidence import Call, Group
 
 Entry = dict[str, Any]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from nodelaunch.host.asking import NO_ANSWER, ask
-from nodelaunch.host.sysfs import list_folder
+from nodelaunch.host.files import list_folder
+from nodelaunch.host.queries import NO_ANSWER, ask
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.background import in_background
 

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from nodelaunch.host.asking import ask
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.host.programs import which
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.queries import ask
 from nodelaunch.protocol.evidence import Checkup, Symptom
 from nodelaunch.wording import amount, counted
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.host.processes import Process, is_alive
-from nodelaunch.host.sysfs import list_folder, read_text
 from nodelaunch.system.files import is_ours, make_private, remove_folder, write_json
 
 VERSION = 1
@@ -69,11 +69,11 @@ def find_jobs(environ: Mapping[str, str]) -> list[LiveJob]:
     return jobs
 
 
-def name_live_folder(environ: Mapping[str, str], id: str) -> str:
+def name_state_folder(environ: Mapping[str, str], id: str) -> str:
     return f"{_state_root(environ)}/{os.uname().nodename}-{id}"
 
 
-def make_live_folder(path: str) -> None:
+def make_state_folder(path: str) -> None:
     make_private(os.path.dirname(path))
     os.mkdir(path, 0o700)
     # Held for life: systemd-tmpfiles skips a locked folder, however long the job runs.
@@ -82,11 +82,11 @@ def make_live_folder(path: str) -> None:
 
 
 @contextlib.contextmanager
-def own_live_folder(environ: Mapping[str, str], id: str) -> Iterator[str]:
+def own_state_folder(environ: Mapping[str, str], id: str) -> Iterator[str]:
     """For a process that, unlike an agent, cannot do without one."""
-    folder = name_live_folder(environ, id)
+    folder = name_state_folder(environ, id)
     try:
-        make_live_folder(folder)
+        make_state_folder(folder)
     except OSError as error:
         problem = f"cannot use {os.path.dirname(folder)} ({error.strerror})"
         fix = "name another folder in NODELAUNCH_STATE_DIR"

@@ -6,10 +6,10 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from nodelaunch.host.asking import ask
 from nodelaunch.host.cgroups import cgroup_folders
+from nodelaunch.host.files import read_text
 from nodelaunch.host.processes import descendants, read_process
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.queries import ask
 
 _LOOKS, _SECONDS = 50, 1.0
 _NOTABLE = 0.15

@@ -8,15 +8,15 @@ import os
 import time
 from collections.abc import Callable
 
-from nodelaunch.host.sysfs import read_text
+from nodelaunch.host.files import read_text
 from nodelaunch.monitors.live import LiveJob
-from nodelaunch.system.channel import on_knock
+from nodelaunch.system.channel import on_fifo_write
 from nodelaunch.system.files import write_json
 from nodelaunch.system.loop import Loop
 
 
 def take_requests(folder: str, loop: Loop, on_request: Callable[[], object]) -> None:
-    on_knock(f"{folder}/ask", loop, on_request)
+    on_fifo_write(f"{folder}/ask", loop, on_request)
 
 
 def answer_request(folder: str, text: str) -> None:

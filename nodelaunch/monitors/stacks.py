@@ -10,10 +10,10 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from nodelaunch.host.asking import ask
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.host.processes import Process, catches, descendants, read_process
 from nodelaunch.host.programs import which
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.queries import ask
 from nodelaunch.monitors.collectives import read_groups
 from nodelaunch.monitors.live import LiveRank
 from nodelaunch.protocol.evidence import Child, Frame, Stack

@@ -6,8 +6,8 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.host.asking import ask
 from nodelaunch.host.processes import cpu_seconds, descendants, read_process
+from nodelaunch.host.queries import ask
 from nodelaunch.host.sysfs import read_fields
 from nodelaunch.protocol.operating import RankState
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.output.eventfile import EventFile
+from nodelaunch.plan.names import JOB_IDENTITY
 from nodelaunch.plan.task import is_inside_rank
-from nodelaunch.plan.variables import JOB_IDENTITY
 from nodelaunch.protocol.operating import JobEvent, News, Status
 from nodelaunch.report.runrecord import JOB_RECORD, Fields, job_event_fields
 from nodelaunch.runtime.runtime import Runtime

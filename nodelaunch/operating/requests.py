@@ -15,11 +15,11 @@ import os
 import time
 from collections.abc import Callable
 
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.protocol.codec import encode
 from nodelaunch.protocol.operating import Answer, Asked, Request
 from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.channel import on_knock
+from nodelaunch.system.channel import on_fifo_write
 from nodelaunch.system.files import is_ours, write_whole
 
 FOLDER, FIFO = "requests", "knock"
@@ -37,7 +37,7 @@ class Requests:
 
     def listen(self, state_folder: str) -> None:
         self._folder = f"{state_folder}/{FOLDER}"
-        on_knock(f"{state_folder}/{FIFO}", self._runtime.loop, self._look)
+        on_fifo_write(f"{state_folder}/{FIFO}", self._runtime.loop, self._look)
 
     def poll(self, job_folder: str) -> None:
         self._folder, self._is_polling = f"{job_folder}/{FOLDER}", True

@@ -125,7 +125,7 @@ class Stream:
         if said := self._without_noise(data) if self._is_stderr else data:
             if self._has_begun and not self.written_at:
                 self._on_first_output()
-            self.written_at = self._read_at * self._has_begun
+            self.written_at = self._read_at if self._has_begun else 0
             self.tail = said[-TAIL:] if len(said) >= TAIL else (self.tail + said)[-TAIL:]
         if self._logs:
             self._writer.write(self._logs, data, self._spill)

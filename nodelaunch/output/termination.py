@@ -18,7 +18,9 @@ def find_termination_log(named: str | None, environ: Mapping[str, str]) -> str:
     """Empty if there is none. A launch inside a rank is not the reason for the pod's end."""
     if named:
         return named
-    return _OF_THE_KUBELET * (os.path.isfile(_OF_THE_KUBELET) and not is_inside_rank(environ))
+    return (
+        _OF_THE_KUBELET if os.path.isfile(_OF_THE_KUBELET) and not is_inside_rank(environ) else ""
+    )
 
 
 def write_termination_log(path: str, text: str, environ: Mapping[str, str]) -> None:

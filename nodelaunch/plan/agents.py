@@ -13,7 +13,7 @@ from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Gpu, Machine
-from nodelaunch.plan.ranks import Attempt, RankPlan, make_plan
+from nodelaunch.plan.ranks import AttemptInfo, RankPlan, make_plan
 from nodelaunch.plan.rendezvous import is_open_to_others
 from nodelaunch.plan.starters import DEFAULT_PORT
 from nodelaunch.plan.world import find_world
@@ -66,6 +66,6 @@ def plan_offline(spec: RunSpec, hosts: Sequence[Host], python: str) -> list[Rank
         gpus = (Gpu(),) * each * spec.nproc_per_node if isinstance(spec.nproc_per_node, int) else ()
         machine = Machine(host.name, spec.python or python, {}, MAX_LOCAL_RANKS, gpus)
         own = agent.replace(node_rank=node_rank)
-        attempt = Attempt(spec.rdzv_id or "none", "")
+        attempt = AttemptInfo(spec.rdzv_id or "none", "")
         ranks += make_plan(own, machine, find_world(own, machine), attempt).ranks
     return ranks

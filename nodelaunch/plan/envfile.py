@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.variables import OF_A_RANK
+from nodelaunch.plan.names import OF_A_RANK
 
 PREFIXES = ("NCCL", "PYTHON", "MV2", "UCX", "MLFLOW")
 _LONGEST = 128 << 10  # Linux's limit for one variable

@@ -58,7 +58,7 @@ class RankPlan(NamedTuple):
         return bool(self.wrapper) and not self.is_run_by_wrapper
 
 
-class Attempt(NamedTuple):
+class AttemptInfo(NamedTuple):
     """What tells one start of the ranks from another."""
 
     run_id: str
@@ -71,12 +71,12 @@ class Attempt(NamedTuple):
 
 class Plan(NamedTuple):
     world: World
-    attempt: Attempt
+    attempt: AttemptInfo
     ranks: tuple[RankPlan, ...]
     warnings: tuple[str, ...]
 
 
-def make_plan(spec: Spec, machine: Machine, world: World, attempt: Attempt) -> Plan:
+def make_plan(spec: Spec, machine: Machine, world: World, attempt: AttemptInfo) -> Plan:
     warnings: list[str] = []
     shared = shared_variables(spec, machine, world, attempt.run_id, attempt.restarts)
     devices = visible_devices(machine)

@@ -8,6 +8,7 @@ from typing import NoReturn
 from nodelaunch.config.values import integer
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Machine
+from nodelaunch.plan.names import WARNING_VARIABLE
 from nodelaunch.plan.starters import (
     Task,
     mpi_tasks,
@@ -26,6 +27,11 @@ def is_inside_rank(environ: Mapping[str, str]) -> bool:
     """Then what surrounds it is not our job. RANK alone is no sign: pyxis sets it for a task."""
     has_rank = "LOCAL_RANK" in environ and "RANK" in environ
     return has_rank and ("WORLD_SIZE" not in environ or has_launcher(environ))
+
+
+def is_submitted(environ: Mapping[str, str]) -> bool:
+    """Whether a batch script of ours has started this agent."""
+    return WARNING_VARIABLE in environ and not is_inside_rank(environ)
 
 
 def has_launcher(environ: Mapping[str, str]) -> bool:

@@ -1,39 +1,10 @@
-"""The variables that describe a job to its agents and ranks."""
+"""The variables that describe a job to its ranks."""
 
 from __future__ import annotations
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.world import World
-
-# A batch script or a detached run tells its agents where to leave their results.
-RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"
-# And where the job record and, with no --log_dir, the ranks' logs belong.
-JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"
-# And what the user knows it by: its id, its attempts before the last requeue, and its name.
-JOB_IDENTITY = "NODELAUNCH_JOB"
-# A batch script tells them which signal the ranks get when the agents get SIGWINCH.
-WARNING_VARIABLE = "NODELAUNCH_WARNING"
-# And, if it is not empty, that the job ends soon after that.
-REQUEUES = "NODELAUNCH_REQUEUES"
-# And where its log is, which they write to themselves once srun has been lost.
-JOB_LOG = "NODELAUNCH_JOB_LOG"
-# Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
-TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
-# Under `nodelaunch exec`: its folder and its flags, as JSON.
-EXEC = "NODELAUNCH_EXEC"
-# What a launcher or a scheduler tells one rank about itself. It must not reach another job.
-OF_A_RANK = (
-    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
-    r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB(_FOLDER|_LOG)?|WARNING|REQUEUES|TRACER)"
-)
-# What may differ from one attempt to the next, for the same local rank.
-OF_AN_ATTEMPT = (
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
-    *("RANK", "ROLE_RANK", "GROUP_RANK", "CROSS_RANK"),
-    *("WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "CROSS_SIZE"),
-)
 
 
 def shared_variables(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.operating import Answer, News, Survey
-from nodelaunch.protocol.snapshots import Commit, History, Resume
+from nodelaunch.protocol.snapshots import Commit, Resume, SnapshotHistory
 
 
 class Heartbeat(NamedTuple):
@@ -44,8 +44,9 @@ class Start(NamedTuple):
 
 class Stop(NamedTuple):
     cause: Cause
-    is_patient: bool  # the ranks get --grace, and not --restart_grace
+    has_full_grace: bool  # the ranks get --grace, and not --restart_grace
     signal: int = 0  # with which the user has stopped the job
+    ranks_may_move: bool = False  # to other nodes, which will need their snapshots
 
 
 class Collect(NamedTuple):
@@ -102,6 +103,8 @@ class Finish(NamedTuple):
     speaker: str = ""
     lost: tuple[int, ...] = ()
     dropped: tuple[Dropped, ...] = ()
+    sick: tuple[str, ...] = ()  # the agents whose hardware it has failed on: others may do better
+    releases_nodes: bool = False  # srun would wait for ever for one that it has done without
 
 
 Watching = Collect | Examine | Stacks | Alert | Survey | Answer
@@ -147,7 +150,7 @@ class Summary(NamedTuple):
     restarts: int = 0
     failures: tuple[Failure, ...] = ()
     standing: Prepare | Stop | Finish | None = None  # the command that holds now
-    history: History = History()
+    history: SnapshotHistory = SnapshotHistory()
     blame: Blame = Blame()
     longest_pause: float = 0.0
     last_cause: str = ""

@@ -110,7 +110,7 @@ class Welcome(NamedTuple):
     problem: str = ""  # why it holds no snapshots
 
 
-class History(NamedTuple):
+class SnapshotHistory(NamedTuple):
     """What the coordinator keeps from one attempt to the next."""
 
     furthest: int = -1  # in the last attempt that saved

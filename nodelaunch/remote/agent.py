@@ -13,15 +13,15 @@ from typing import Any
 
 from nodelaunch import __version__
 from nodelaunch.agent.agent import Agent
-from nodelaunch.agent.job import Driven, NodeJob
+from nodelaunch.agent.job import DriverInfo, NodeJob
 from nodelaunch.agent.local import link_for
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.host import network
-from nodelaunch.host.asking import ask
 from nodelaunch.host.environment import inherited_environment, with_interpreter_on_path
 from nodelaunch.host.machine import read_machine
 from nodelaunch.host.programs import check_command
+from nodelaunch.host.queries import ask
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.envfile import apply_settings
 from nodelaunch.protocol.codec import VERSION
@@ -65,7 +65,7 @@ class Preflight:
 
         claim.release()
         spec = Spec.from_argv(asked.argv).replace(node_rank=asked.tokens.index(self._token))
-        driver = Driven(asked.id, self._token, setup.lost_timeout, asked.coordinates)
+        driver = DriverInfo(asked.id, self._token, setup.lost_timeout, asked.coordinates)
         job = NodeJob(spec, environ, driver)
         if spec.dry_run:
             ranks = job.plan().ranks

@@ -11,7 +11,7 @@ from nodelaunch import __version__
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.asking import ask
+from nodelaunch.host.queries import ask
 from nodelaunch.plan.agents import agent_spec
 from nodelaunch.plan.rendezvous import is_open_to_others
 from nodelaunch.protocol.codec import VERSION
@@ -34,7 +34,7 @@ _HINTS = {
 }
 
 
-class Stopped(Exception):
+class Interrupted(Exception):
     """The user has lost patience."""
 
 
@@ -118,7 +118,7 @@ class Preflight:
                 slow = ", ".join(sorted(peer.name for peer in awaited)[:4])
                 self._console.info(f"reached {done} of {len(peers)} hosts; waiting for {slow}")
         if self._signals.stop:
-            raise Stopped
+            raise Interrupted
         if failed := {p.name: problems.get(p) or _problem(p) for p in peers if p not in answers}:
             raise self._refusal(failed)
         return [answers[peer] for peer in peers]

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nodelaunch.agent.results import leave_result, result_folder_in, tell_kubernetes
 from nodelaunch.config.runspec import RunSpec
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
 from nodelaunch.host.programs import which
-from nodelaunch.monitors.live import LiveJob, own_live_folder
+from nodelaunch.monitors.live import LiveJob, own_state_folder
 from nodelaunch.output.logfile import check_metrics_file
+from nodelaunch.output.results import leave_result, leave_termination_message, result_folder_in
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.remote.driver import Driver
 from nodelaunch.remote.fleet import Fleet
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.remote.launchers import PROGRAMS
-from nodelaunch.remote.preflight import Preflight, Stopped
+from nodelaunch.remote.preflight import Interrupted, Preflight
 from nodelaunch.report.plans import show_plan
 from nodelaunch.runtime.runtime import Runtime, run_with_runtime
 from nodelaunch.wording import counted
@@ -35,12 +35,12 @@ def run_fleet(launch: Launch) -> int:
         (live := LiveJob(id, folder, spec.words[0], None, runtime.launchers)).save()
         cause = _drive(launch, runtime, live)
         leave_result(runtime.writer, result_folder_in(environ), environ, cause)
-        tell_kubernetes(runtime.writer, spec, launch.secrets, cause)
+        leave_termination_message(runtime.writer, spec, launch.secrets, cause)
         runtime.writer.finish(runtime.signals)
         return cause.status if cause else 0
 
     with contextlib.ExitStack() as undo:
-        folder = undo.enter_context(own_live_folder(environ, id))
+        folder = undo.enter_context(own_state_folder(environ, id))
         return run_with_runtime(drive, spec, launch.secrets, undo)
 
 
@@ -49,7 +49,7 @@ def _drive(launch: Launch, runtime: Runtime, live: LiveJob) -> Cause | None:
     fleet = Fleet(launch, runtime, live.folder)
     try:
         agent, plans = Preflight(spec, fleet, runtime).run(live.id, launch)
-    except (LaunchError, Stopped, OSError) as error:
+    except (LaunchError, Interrupted, OSError) as error:
         status = error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
         refusal = signals.stop or Cause.now("launch", status, str(error))
         fleet.close(patience=0.2)

@@ -10,8 +10,8 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.asking import Answer, ask
-from nodelaunch.plan.variables import OF_A_RANK
+from nodelaunch.host.queries import ProgramOutput, ask
+from nodelaunch.plan.names import OF_A_RANK
 
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OF_THE_PARENT = rf"{OF_A_RANK}|(SRUN|PMI)_\w+|ROLE_NAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
@@ -80,10 +80,10 @@ def _without_parent(environ: Mapping[str, str]) -> dict[str, str]:
     return {n: v for n, v in environ.items() if n in _OF_THE_SITE or not re.fullmatch(unwanted, n)}
 
 
-def _ask(command: list[str], environ: Mapping[str, str]) -> Answer:
+def _ask(command: list[str], environ: Mapping[str, str]) -> ProgramOutput:
     defaults = ("SQUEUE_", "SCANCEL_", "SACCT_")  # the user's own would change the answer
     answer = ask(command, {n: v for n, v in environ.items() if not n.startswith(defaults)})
     problem = answer.problem
     if "error" in answer.err.lower():  # squeue can fail and still exit with 0
         problem = answer.err.strip().partition("\n")[0]
-    return Answer(problem=f"{command[0]} failed: {problem}") if problem else answer
+    return ProgramOutput(problem=f"{command[0]} failed: {problem}") if problem else answer

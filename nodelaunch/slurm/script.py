@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from nodelaunch.config.roles import Role
 from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.config.values import is_one_line
-from nodelaunch.plan.variables import (
+from nodelaunch.plan.names import (
     JOB_FOLDER,
     JOB_IDENTITY,
     JOB_LOG,

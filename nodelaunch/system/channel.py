@@ -100,7 +100,7 @@ def listen(folder: str, name: str, loop: Loop, on_line: Callable[[socket.socket]
         loop.watch(listener.fileno(), accept)
 
 
-def on_knock(path: str, loop: Loop, action: Callable[[], object]) -> None:
+def on_fifo_write(path: str, loop: Loop, action: Callable[[], object]) -> None:
     """Make a FIFO, and call `action` when anything is written to it."""
     with contextlib.suppress(OSError):
         os.mkfifo(path, 0o600)

@@ -6,8 +6,8 @@ import contextlib
 import os
 
 from nodelaunch.errors import LaunchError
+from nodelaunch.host.files import read_text
 from nodelaunch.host.processes import read_process
-from nodelaunch.host.sysfs import read_text
 
 
 def save_pid(number: int, pid: int, undo: contextlib.ExitStack) -> None:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from nodelaunch.plan.variables import REQUEUES, WARNING_VARIABLE
+from nodelaunch.plan.names import REQUEUES, WARNING_VARIABLE
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.outcome import signal_name
 from nodelaunch.system.loop import Loop

@@ -1,4 +1,4 @@
-"""Opens torch's Flight Recorder to the agent, and samples it. monitors/collectives.py reads:
+"""Opens torch's Flight ImportRecorder to the agent, and samples it. monitors/collectives.py reads:
 
     .socket   torch's own server of the records, which answers while the GIL is held
     .records  the same as a file, during a stall: NCCL's watchdog aborts the ranks that wait
@@ -25,8 +25,8 @@ import time
 from collections import deque
 from typing import Any
 
+from .dumpguard import current_frames, wait_until_clear
 from .process import read
-from .threads import current_frames, wait_until_clear
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
 _WAITING_FILES = ("/distributed_c10d.py", "/pipelining/schedules.py")

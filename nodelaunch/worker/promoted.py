@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from .line import Message
     from .process import Origin
-    from .recorder import Recorder, Step
+    from .recorder import ImportRecorder, Step
     from .script import Script
 
 _importlib: Any = sys.modules["_frozen_importlib"]
@@ -56,7 +56,7 @@ class Promoted:
         self,
         steps: Sequence[WarmStep],
         script: Script,
-        recorder: Recorder,
+        recorder: ImportRecorder,
         origin: Origin,
         rank: Message,
     ) -> None:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _COUNT = "TORCHELASTIC_RESTART_COUNT"
 
 
-class Recorder:
+class ImportRecorder:
     def __init__(self, script: Script) -> None:
         self._script = script
         self._log = os.environ["NODELAUNCH_RANK_STATE"] + ".imports"

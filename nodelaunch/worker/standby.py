@@ -12,7 +12,7 @@ import sys
 from . import process
 from .libraries import is_native
 from .promoted import Promoted, WarmStep, stamp
-from .recorder import Recorder, is_foreign
+from .recorder import ImportRecorder, is_foreign
 from .script import Script, differences, shared_state
 from .watching import (
     ALL,
@@ -77,7 +77,7 @@ class Standby:
             if finder is not sys.modules["_frozen_importlib_external"].PathFinder:
                 getattr(finder, "invalidate_caches", bool)()
         if record:
-            recorder = Recorder(self._script)
+            recorder = ImportRecorder(self._script)
             recorder.start([warm.step for warm in self._warm])
             moved = set(process.changes(self._environ, self._environ | rank["env"]))
             Promoted(self._warm, self._script, recorder, self._origin, rank).start(moved)

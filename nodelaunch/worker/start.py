@@ -21,10 +21,10 @@ def start(settings: dict[str, str]) -> None:
         else:
             Standby(line).run("record" in settings)
     elif "record" in settings:
-        from .recorder import Recorder
+        from .recorder import ImportRecorder
         from .script import Script
 
-        Recorder(Script()).start()
+        ImportRecorder(Script()).start()
     elif "wrapped" in settings:
         from .exitcode import record_exit_code
 

@@ -12,7 +12,7 @@ from measure import Rows
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import Attempt, make_plan
+from nodelaunch.plan.ranks import AttemptInfo, make_plan
 from nodelaunch.plan.world import find_world
 
 
@@ -20,7 +20,7 @@ def plan_time(spec: Spec, environ: dict[str, str]) -> float:
     machine = Machine("here", "python", {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", **environ})
     decode_world_info.cache_clear()
     began = time.perf_counter()
-    make_plan(spec, machine, find_world(spec, machine), Attempt("id", "/job"))
+    make_plan(spec, machine, find_world(spec, machine), AttemptInfo("id", "/job"))
     return 1000 * (time.perf_counter() - began)
 
 

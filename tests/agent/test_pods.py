@@ -97,6 +97,14 @@ def test_mistake_is_the_reason_too(box):
     assert '"missing.py" does not exist' in reason(box)
 
 
+@pytest.mark.parametrize("script", ["missing.py", "train.py"])
+def test_another_termination_log_can_be_named(box, script):
+    box.script("sys.exit('train.py has failed')")
+    assert (
+        box.run("--termination_log=why", script).status and script in (box.path / "why").read_text()
+    )
+
+
 def test_pod_that_is_not_told_of_its_siblings_says_so(box):
     job = pod(box, 1, {"JOB_COMPLETION_INDEX": "1"}, box.script(""))
     assert job.wait() == 0 and "training alone; set NODELAUNCH_NNODES" in job.err

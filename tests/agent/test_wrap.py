@@ -113,6 +113,21 @@ def test_wrapper_that_never_finishes_is_killed(box):
     assert job.wait() == 0 and "see --wrap_timeout" in job.err and not box.leftovers()
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("os.closerange(3, 256); kept = [open(f'marks/{n}', 'w') for n in range(20)]", 0),
+        ("sys.exit(255)", 255),
+        ("(os.wait(), os.kill(os.getpid(), 9)) if os.fork() else sys.exit(0)", 137),
+        ("os.execve('/bin/sh', ['sh', '-c', 'exit 0'], env={})", 0),
+        ("import ctypes; ctypes.CDLL(None)._exit(3)", 3),
+    ],
+)
+def test_unusual_end_has_its_status_and_harms_no_file(box, ending, status):
+    assert box.launch(1, ending, "--wrap=timeout 280").wait() == status
+    assert not any(path.read_text() for path in (box.path / "marks").iterdir())
+
+
 def test_rank_outlives_its_wrapper(box):
     source = "time.sleep(0.5); os.kill(os.getppid(), 9); time.sleep(0.5); sys.exit(6)"
     assert box.launch(1, source, slow(box)).wait() == 6

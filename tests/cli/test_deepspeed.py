@@ -150,5 +150,5 @@ def test_supervisor_imports_nothing_heavy(box):
     job = box.spawn([sys.executable, "-X", "importtime", "-m", "nodelaunch", "--no_python", "true"])
     assert job.wait() == 0
     imported = {line.split("|")[-1].strip() for line in job.err.splitlines()}
-    assert "nodelaunch.agent.supervisor" in imported
+    assert "nodelaunch.agent.attempt" in imported
     assert not imported & {"torch", "psutil", "asyncio", "subprocess", "dataclasses", "logging"}

@@ -1,12 +1,12 @@
 """Which snapshot an attempt resumes from, and when one goes to disk."""
 
 from nodelaunch.control.snapshots import Ledger
-from nodelaunch.protocol.snapshots import Copy, History, Offered, Saved
+from nodelaunch.protocol.snapshots import Copy, Offered, Saved, SnapshotHistory
 
 
 def attempts(*each):
     """Each has the steps that it is offered, and the one that it completes. All of them fail."""
-    history, resumed = History(), []
+    history, resumed = SnapshotHistory(), []
     for steps, completed in each:
         ledger, copies = Ledger(1, history, 600, 0), tuple(Copy(0, step, 1) for step in steps)
         resumed.append(ledger.offered("a", Offered(0, 0, 0, 1, copies, (), (), True)).copy.step)
@@ -31,7 +31,7 @@ def test_progress_below_an_earlier_peak_is_kept():
 
 
 def test_interval_runs_across_attempts():
-    history, written = History(), []
+    history, written = SnapshotHistory(), []
     for now in range(0, 700, 60):
         ledger = Ledger(1, history, 600, now)
         written += [now] * (ledger.saved("a", Saved(0, now, now), now + 1).write >= 0)

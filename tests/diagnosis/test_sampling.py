@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from nodelaunch.worker.threads import current_frames, wait_until_clear
+from nodelaunch.worker.dumpguard import current_frames, wait_until_clear
 
 from harness import need_torch, until
 

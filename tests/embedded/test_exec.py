@@ -133,6 +133,12 @@ def test_launch_in_the_background_is_waited_for_and_the_rest_is_stopped(box):
     assert box.marked("done") and not box.leftovers()
 
 
+def test_one_launch_does_not_end_another_and_execs_flags_overrule_both(box):
+    box.script("ready(); await_mark('first_has_ended')"), box.script("await_mark('ready0')", "b.py")
+    line = "torchrun --nnodes=2 train.py & torchrun b.py; touch marks/first_has_ended; wait $!"
+    assert box.run("exec", "--standalone", "--", "sh", "-c", line).status == 0
+
+
 def test_command_that_launches_nothing_is_told_so_and_runs_as_it_would(box):
     box.write("site/sitecustomize.py", "print('theirs')")
     code = "import sys; print('hook' in str(sys.path)); sys.exit(3)"

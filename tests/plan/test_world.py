@@ -7,7 +7,7 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import Attempt, make_plan
+from nodelaunch.plan.ranks import AttemptInfo, make_plan
 from nodelaunch.plan.world import find_world
 
 from harness import world_info
@@ -19,7 +19,7 @@ def test_ranks_of_all_nodes_count_up_without_gaps(sizes):
     machine, ranks = Machine("here", "python", {}), []
     for node, size in enumerate(sizes):
         spec = Spec(words=["train.py"]).replace(world_info=info, node_rank=node)
-        plan = make_plan(spec, machine, find_world(spec, machine), Attempt("id", "/job"))
+        plan = make_plan(spec, machine, find_world(spec, machine), AttemptInfo("id", "/job"))
         assert [rank.env["LOCAL_RANK"] for rank in plan.ranks] == list(map(str, range(size)))
         assert {rank.env["WORLD_SIZE"] for rank in plan.ranks} == {str(sum(sizes))}
         ranks += [int(rank.env["RANK"]) for rank in plan.ranks]

@@ -33,7 +33,7 @@ from nodelaunch.system.spawn import reserved_descriptors
 _LEAD = 0.1
 
 
-class Supervisor:
+class LocalAttempt:
     """Call `start`, `await_end` and `stop`, in that order."""
 
     def __init__(
@@ -180,7 +180,7 @@ class Supervisor:
             from nodelaunch.agent.wrapped import Wrapped
 
             rank.wrapped = Wrapped(
-                runtime, rank.plan, pid, on_exit, rank.last_signs, self._describe
+                runtime, rank.plan, pid, on_exit, rank.stderr_and_signals, self._describe
             )
         rank.child = rank.wrapped.wrapper if rank.wrapped else runtime.tree.adopt(pid, on_exit)
         self.ranks.append(rank)

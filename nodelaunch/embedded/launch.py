@@ -100,7 +100,7 @@ def _own_import_path() -> list[str]:
 
 
 def _read_results(folder: Path) -> dict[int, Any]:
-    """A failed attempt may have left those of ranks that the last one did not have."""
+    """A failed attempt may have left the results of ranks that the last one did not have."""
     paths = sorted(folder.glob("value.*"), key=lambda path: path.stat().st_mtime_ns)
     last = {int(path.suffix[1:]): path for path in paths if path.stem == paths[-1].stem}
     return {rank: pickle.loads(last[rank].read_bytes()) for rank in sorted(last)}

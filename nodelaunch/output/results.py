@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from functools import partial
 
 from nodelaunch.config.spec import Spec
-from nodelaunch.host.sysfs import list_folder, read_text
+from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.output.logwriter import LogWriter
+from nodelaunch.plan.names import RESULT_FOLDER
 from nodelaunch.plan.task import is_inside_rank
-from nodelaunch.plan.variables import RESULT_FOLDER
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.report.runrecord import VERSION, cause_fields
 from nodelaunch.report.secrets import redact_fields
@@ -40,7 +40,7 @@ def leave_result(
         writer.run(folder, lambda: write_result(folder, environ, cause, is_agreed))
 
 
-def tell_kubernetes(
+def leave_termination_message(
     writer: LogWriter, spec: Spec, environ: Mapping[str, str], cause: Cause | None
 ) -> None:
     if cause:

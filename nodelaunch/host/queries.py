@@ -8,7 +8,7 @@ from typing import NamedTuple
 NO_ANSWER = "no answer"
 
 
-class Answer(NamedTuple):
+class ProgramOutput(NamedTuple):
     out: str = ""
     err: str = ""
     problem: str = ""  # in one line; empty if it exited with 0
@@ -19,7 +19,7 @@ def ask(
     environ: Mapping[str, str],
     timeout: float | None = 60,
     errors: str = "replace",
-) -> Answer:
+) -> ProgramOutput:
     """It blocks, and never raises."""
     import subprocess  # here, as a plain start asks nothing
 
@@ -33,8 +33,8 @@ def ask(
             timeout=timeout,
         )
     except OSError as error:
-        return Answer(problem=str(error.strerror))
+        return ProgramOutput(problem=str(error.strerror))
     except subprocess.TimeoutExpired:
-        return Answer(problem=NO_ANSWER)
+        return ProgramOutput(problem=NO_ANSWER)
     said = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
-    return Answer(done.stdout, done.stderr, said if done.returncode else "")
+    return ProgramOutput(done.stdout, done.stderr, said if done.returncode else "")

@@ -1,4 +1,4 @@
-"""Finds a moment at which torch's Flight Recorder is safe to read.
+"""Finds a moment at which torch's Flight ImportRecorder is safe to read.
 
 A dump walks the recorder's table of groups without its lock, and crashes if it meets the entry
 that a group's first collective is just adding. That collective takes the GIL for a traceback a few
@@ -37,7 +37,8 @@ def wait_until_clear() -> bool:
     """Whether every other thread is clear of the table. That holds until the GIL is released."""
     deadline, pause = time.monotonic() + _GIL_KEPT, 20
     with contextlib.suppress(OSError):  # a thread has ended
-        clocks = map(time.pthread_getcpuclockid, current_frames().keys() - {_thread.get_ident()})
+        others = current_frames().keys() - {_thread.get_ident()}
+        clocks = list(map(time.pthread_getcpuclockid, others))  # at once, while they all live
         busy = {clock: time.clock_gettime(clock) for clock in clocks if _is_running(clock)}
         while busy and time.monotonic() + pause / 1e6 < deadline:
             _libc.usleep(pause)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping
 
 from nodelaunch.config.spec import Spec
-from nodelaunch.embedded.execfolder import launchers_in
+from nodelaunch.embedded.execfolder import hold_lifelines, launchers_in
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.kernel import die_with, send_signal
@@ -24,7 +24,7 @@ from nodelaunch.system.tree import Tree
 _LOOK_EVERY = 0.05  # a launcher need not be our child, and then sends us no SIGCHLD
 
 
-class Command:
+class ExecCommand:
     def __init__(self, spec: Spec, folder: str) -> None:
         self._spec, self._folder = spec, folder
         self._loop = Loop()
@@ -36,6 +36,7 @@ class Command:
     def run(self, environ: Mapping[str, str]) -> int:
         handled = [s for s in (*STOPPING, *FORWARDED) if signal.getsignal(s) != signal.SIG_IGN]
         self._loop.on_signals([*handled, signal.SIGCHLD], self._on_signal)
+        hold_lifelines(self._folder, self._loop)
         parent = os.getpid()
         self._child = subprocess.Popen(
             self._spec.words, env=environ, close_fds=False, preexec_fn=lambda: die_with(parent)
@@ -45,22 +46,25 @@ class Command:
         if self._code:
             self._tell_launchers(signal.SIGTERM)
         self._await_the_rest(self._spec.grace if self._stopped_by else self._spec.linger)
+        self._stop_leftovers(self._spec.grace if self._has_ended else 0)
+        return status_of(self._code or -self._stopped_by)
+
+    def _stop_leftovers(self, grace: float) -> None:
         told: set[tuple[int, int]] = set()
-        deadline = time.monotonic() + self._spec.grace * self._has_ended
+        deadline = time.monotonic() + grace
         while not self._tree.is_empty() and time.monotonic() < deadline:
-            for process in self._tree.members():  # each may be seeing to those below it
-                if process.parent == parent and process.identity not in told:
+            for process in self._tree.members():  # only our children: each may be stopping its own
+                if process.parent == os.getpid() and process.identity not in told:
                     told.add(process.identity)
                     send_signal(process, signal.SIGTERM)
             self._tree.await_change(_LOOK_EVERY)
         self._tree.kill()
-        return status_of(self._code or -self._stopped_by)
 
     def _on_exit(self, code: int, _: object) -> None:
         self._code = self._child.returncode = code
 
     def _await_the_rest(self, patience: float) -> None:
-        """A launcher, in the background too, is waited for without limit: it has its own."""
+        """A launcher, in the background too, is waited for: it enforces its own --grace."""
         since = time.monotonic()
         while not self._tree.is_empty():
             if self._launchers():
@@ -89,7 +93,8 @@ class Command:
             return
         if _is_from_keyboard(signum):  # then the command has it, and may well go on
             return
-        self._stopped_by = self._stopped_by or signum * (signum in STOPPING)
+        if signum in STOPPING:
+            self._stopped_by = self._stopped_by or signum
         if self._process.pid not in told:
             send_signal(self._process, signum)
 

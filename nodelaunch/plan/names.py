@@ -1,0 +1,26 @@
+"""The names of the variables through which the parts of a job tell each other of it."""
+
+# A batch script or a detached run sets these for its agents.
+RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"  # where each leaves its result
+JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"  # for the job record and, with no --log_dir, the ranks' logs
+JOB_IDENTITY = "NODELAUNCH_JOB"  # the job's id, its attempts before the last requeue, and its name
+# Only a batch script sets these.
+WARNING_VARIABLE = "NODELAUNCH_WARNING"  # the signal that the ranks get when an agent gets SIGWINCH
+REQUEUES = "NODELAUNCH_REQUEUES"  # not empty if the job ends soon after that signal
+JOB_LOG = "NODELAUNCH_JOB_LOG"  # the agents write to it themselves once srun has been lost
+# Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
+TRACER, TRACED_PROGRAM = "NODELAUNCH_TRACER", "nodelaunch_program"
+# Under `nodelaunch exec`: its folder and its flags, as JSON.
+EXEC = "NODELAUNCH_EXEC"
+# What a launcher or a scheduler tells one rank about itself. It must not reach another job.
+OF_A_RANK = (
+    r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
+    r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB(_FOLDER|_LOG)?|WARNING|REQUEUES|TRACER)"
+)
+# What may differ from one attempt to the next, for the same local rank.
+OF_AN_ATTEMPT = (
+    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE"),
+    *("RANK", "ROLE_RANK", "GROUP_RANK", "CROSS_RANK"),
+    *("WORLD_SIZE", "ROLE_WORLD_SIZE", "GROUP_WORLD_SIZE", "CROSS_SIZE"),
+)
