@@ -1,9 +1,15 @@
 """What the tests' rank programs use to say where they are. It is copied beside each program."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
 import time
+
+# Collections are a third of what it costs to import torch and to exit, which most tests wait for.
+gc.set_threshold(200_000)
+atexit.register(gc.freeze)
 
 RANK = int(os.environ.get("RANK", "0"))
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import sys
 
 import pytest
 
@@ -67,3 +68,12 @@ def test_pure_packages_import_nothing_that_can_do_io(package):
 def test_worker_imports_nothing_else_of_the_package():
     for path in (ROOT / "nodelaunch/worker").rglob("*.py"):
         assert not [name for name in imports(path) if name.startswith(("nodelaunch", ".."))], path
+
+
+def test_plain_launch_imports_no_feature_that_it_does_not_use(box):
+    command = [sys.executable, "-X", "importtime", "-m", "nodelaunch", "--no_python", "true"]
+    job = box.spawn(command)
+    assert job.wait() == 0 and " nodelaunch.agent.attempt\n" in job.err
+    unused = ["embedded", "snapshot", "remote", "slurm", "jobs", "agent.standby", "agent.preload"]
+    unused += ["agent.wrapped", "plan.binding", "config.toml", "host.kubernetes", "transport.store"]
+    assert not [name for name in unused if f" nodelaunch.{name}" in job.err]

@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING
 
 from nodelaunch.agent.attempt import LocalAttempt
 from nodelaunch.agent.checkups import Checkups
-from nodelaunch.agent.exclusion import mark_this_node
+from nodelaunch.agent.coldstarts import ColdStarts
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.operations import Operations
 from nodelaunch.agent.progress import ProgressMeter
-from nodelaunch.agent.standbys import Standbys
 from nodelaunch.control.agentstate import AgentState
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.monitors.health import check_health
-from nodelaunch.monitors.stackrequests import answer_request, take_requests
 from nodelaunch.output.results import leave_result, leave_termination_message
 from nodelaunch.plan.ranks import Plan
 from nodelaunch.plan.rendezvous import given_node_rank
@@ -84,9 +82,11 @@ class Agent:
         elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
             on_fifo_write(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
         if job.store and job.state_folder and not job.driver:
+            from nodelaunch.monitors.stackrequests import take_requests
+
             take_requests(job.state_folder, runtime.loop, lambda: self._send(on.StacksAsked()))
         try:
-            self._take_part(standbys := Standbys(job, runtime, self._journal))
+            self._take_part(standbys := self._keep_standbys())
             standbys.close()
         except LaunchError as error:
             self._give_up(str(error), error.status)
@@ -94,9 +94,16 @@ class Agent:
             self._give_up(f"cannot go on: {error}")
         return self._exit()
 
+    def _keep_standbys(self) -> ColdStarts:
+        if not (self._job.spec.wants_standbys or self._job.spec.preload):
+            return ColdStarts()
+        from nodelaunch.agent.standbys import Standbys
+
+        return Standbys(self._job, self._runtime, self._journal)
+
     # Between attempts
 
-    def _take_part(self, standbys: Standbys) -> None:
+    def _take_part(self, standbys: ColdStarts) -> None:
         state = self.state
         while not self._is_over():
             if self._is_called():
@@ -149,7 +156,7 @@ class Agent:
             self._recheck_at, port = 0, job.claim_port() if job.rendezvous.assigns_ranks else 0
             self._send(on.Ready(self._ready_for, port, fault))
 
-    def _wait(self, standbys: Standbys) -> None:
+    def _wait(self, standbys: ColdStarts) -> None:
         state, link, awaited = self.state, self._link, self.state.heartbeat.waiting_for
         if state.is_cut_off or not state.has_heard:
             trouble = link.trouble or ("no answer" if state.has_heard else "")
@@ -166,7 +173,7 @@ class Agent:
 
     # An attempt
 
-    def _run_attempt(self, standbys: Standbys, start: do.Start) -> None:
+    def _run_attempt(self, standbys: ColdStarts, start: do.Start) -> None:
         job, runtime, number = self._job, self._runtime, self.state.attempt
         plan = job.plan(number, start.restarts, start.place)
         self._send(on.Started(number))
@@ -277,6 +284,8 @@ class Agent:
         for node in finish.dropped:
             if node.agent == self.state.agent and job.is_submitted:
                 is_cause = node.agent in finish.sick
+                from nodelaunch.agent.exclusion import mark_this_node
+
                 mark_this_node(runtime.writer, job.machine.environ, node.why, is_cause)
         self._operations.finish()
         self._tell(self._narrator.finished(finish), finish.speaker)
@@ -377,6 +386,8 @@ class Agent:
                 if self._meter.attempt == order.attempt:
                     self._meter.examine(rank, self._send)
             case do.Stacks(report):
+                from nodelaunch.monitors.stackrequests import answer_request
+
                 answer_request(self._job.state_folder, report)
             case Survey() if self._meter and self._meter.attempt == order.attempt:
                 self._operations.survey(order.command, self._meter, self._deliver)
@@ -396,6 +407,8 @@ class Agent:
         self._tell([do.Notice("warning", alert.text)], alert.speaker)
         if event.startswith("node_") and alert.agent == self.state.agent and job.is_submitted:
             why = "" if event == "node_reinstated" else alert.text
+            from nodelaunch.agent.exclusion import mark_this_node
+
             mark_this_node(self._runtime.writer, job.machine.environ, why)
 
     def _note_resume(self, resume: Resume) -> None:

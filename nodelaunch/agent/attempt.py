@@ -8,12 +8,12 @@ import resource
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from nodelaunch.agent.coldstarts import ColdStarts
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.rank import Rank
-from nodelaunch.agent.standby import Standby
-from nodelaunch.agent.standbys import Standbys
 from nodelaunch.agent.starting import rank_environment, reset_state, start_program
 from nodelaunch.agent.stopping import stop_tree
 from nodelaunch.agent.wiring import Wiring
@@ -30,6 +30,9 @@ from nodelaunch.system.loop import never
 from nodelaunch.system.ports import is_taken
 from nodelaunch.system.spawn import reserved_descriptors
 
+if TYPE_CHECKING:
+    from nodelaunch.agent.standby import Standby
+
 _LEAD = 0.1
 
 
@@ -41,7 +44,7 @@ class LocalAttempt:
         job: NodeJob,
         runtime: Runtime,
         journal: Journal,
-        standbys: Standbys,
+        standbys: ColdStarts,
         plan: Plan,
         interruption: Callable[[], Cause | None],
     ) -> None:
@@ -143,7 +146,7 @@ class LocalAttempt:
     def _start_rank(self, plan: RankPlan) -> None:
         job, standby = self._job, self._standbys.take(plan)
         reset_state(job.spec, plan)
-        settings = ["record"] * self._standbys.enabled
+        settings = ["record"] if self._standbys.enabled else []
         environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
         with contextlib.ExitStack() as closing:
             rank, stdio = self._wiring.connect(plan, closing, standby.outputs if standby else None)

@@ -41,7 +41,6 @@ from nodelaunch.protocol.commands import Place
 from nodelaunch.report.runrecord import RANK_LOGS
 from nodelaunch.system.files import remove_folder
 from nodelaunch.system.kernel import tag_descendants
-from nodelaunch.system.pidfile import save_pid
 from nodelaunch.system.ports import PortClaim
 from nodelaunch.wording import counted
 
@@ -164,6 +163,8 @@ class NodeJob:
             check_program(program, self.machine.environ)
         self._ports.release()  # the claim that lasts must be the supervisor's alone
         if spec.save_pid:
+            from nodelaunch.system.pidfile import save_pid
+
             save_pid(self.front if spec.save_pid == OWN_PID else spec.save_pid, self.front, undo)
         if spec.enable_each_rank_log:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")

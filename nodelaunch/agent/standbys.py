@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from nodelaunch.agent.coldstarts import ColdStarts
 from nodelaunch.agent.importlog import ImportLog, Step, usable_steps
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
@@ -32,7 +33,7 @@ _COUNT = "TORCHELASTIC_RESTART_COUNT"
 _UNKNOWN = ("MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
 
 
-class Standbys:
+class Standbys(ColdStarts):
     def __init__(self, job: NodeJob, runtime: Runtime, journal: Journal) -> None:
         self._job, self._runtime, self._journal = job, runtime, journal
         self._preload = Preload(job, runtime)

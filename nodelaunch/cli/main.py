@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import signal
@@ -43,6 +44,7 @@ def _open_closed_stdio() -> None:
 
 
 def _run(argv: list[str], served: str) -> int:
+    gc.disable()  # imports make no garbage, and a tenth of their time would go on looking for it
     from nodelaunch import __version__
     from nodelaunch.cli.parsing import HelpWanted
     from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -53,6 +55,8 @@ def _run(argv: list[str], served: str) -> int:
     if not served and command_in(argv):
         module, function = COMMANDS[argv.pop(0)]
     command = __import__(f"nodelaunch.cli.{module}", fromlist=[function])
+    gc.freeze()
+    gc.enable()
     try:
         if module == "agent" and argv[:1] == ["--version"]:
             print(f"nodelaunch {__version__}")

@@ -1,9 +1,7 @@
-"""Turns a command line into `Options`, with an argparse parser built from their table."""
+"""Turns a command line into `Options`."""
 
 from __future__ import annotations
 
-import argparse
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -21,35 +19,22 @@ class HelpWanted(Exception):
         self.options = options
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, kind: type[Options]) -> None:
-        # With a width, argparse does not import shutil to measure the terminal.
-        formatter = functools.partial(argparse.HelpFormatter, width=100)
-        super().__init__("nodelaunch", formatter_class=formatter, add_help=False)
-        self.add_argument("-h", "--help", action="store_const", const="", default=argparse.SUPPRESS)
-        for name, option in kind.declared().items():
-            self.add_argument(*option.spellings, dest=name, nargs="?", default=argparse.SUPPRESS)
-
-    def error(self, message: str) -> Any:
-        raise argparse.ArgumentError(None, message)
-
-
 def parse(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) -> T:
     return apply_defaults(parse_as_typed(kind, argv), environ)
 
 
 def parse_as_typed(kind: type[T], argv: Sequence[str]) -> T:
-    """argparse gets one flag at a time. Given the whole line, it would take the script for the
-    value of --tee, and refuse an argument of the script's that abbreviates two of our flags.
+    """With no defaults. argparse would take the script for the value of --tee, and refuse an
+    argument of the script's that abbreviates two of our flags.
     """
-    parser, declared = _Parser(kind), kind.declared()
+    declared = kind.declared()
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
     while words and (kind.interleaved or _is_flag(words[0])) and (word := words.pop(0)) != "--":
         if not _is_flag(word):
             passed.append(word)
             continue
-        name, text = _read_flag(parser, word, kind)
+        name, text = _read_flag(word, kind)
         text = _take_value(declared[name], word, words) if text is None else text
         given.setdefault(name, []).append(text)
     return kind(given, [*passed, *words])
@@ -59,17 +44,23 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and word != "-"
 
 
-def _read_flag(parser: _Parser, word: str, kind: type[Options]) -> tuple[str, str | None]:
+def _read_flag(word: str, kind: type[Options]) -> tuple[str, str | None]:
     """Its name, and the value that is attached to it."""
     typed, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
     flag = typed[:2] + typed[2:].replace("-", "_") if typed.startswith("--") else typed
-    try:
-        ((name, attached),) = vars(parser.parse_args([flag])).items()
-    except argparse.ArgumentError:
-        raise LaunchError(_describe_unknown(typed, flag, kind)) from None
-    if name == "help":
+    names = {spelling: option.name for spelling, option in kind.spellings().items()}
+    names |= dict.fromkeys(("-h", "--help"), "help")
+    attached = value if equals else None
+    if flag not in names and not flag.startswith("--"):  # as in -t3, -t=3 or -host=a
+        short, equals, value = flag.partition("=")
+        is_whole = any(known.startswith(short) for known in names)
+        flag, attached = (short, value if equals else None) if is_whole else (flag[:2], flag[2:])
+    found = {names[flag]} if flag in names else {n for s, n in names.items() if s.startswith(flag)}
+    if len(found) != 1:
+        raise LaunchError(_describe_unknown(typed, flag if typed[1] == "-" else typed, kind))
+    if found == {"help"}:
         raise HelpWanted(kind)
-    return name, value if equals else attached
+    return found.pop(), attached
 
 
 def _describe_unknown(typed: str, flag: str, kind: type[Options]) -> str:

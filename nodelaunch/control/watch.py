@@ -18,7 +18,6 @@ from nodelaunch.protocol.evidence import Progress
 from nodelaunch.report.collectives import has_long_wait
 from nodelaunch.report.hang import describe_ranks, with_culprit
 from nodelaunch.report.hosts import name_hosts
-from nodelaunch.report.stragglers import describe_straggler
 
 
 class Watch:
@@ -130,6 +129,8 @@ class Watch:
         agent, agents = owners[rank], dict.fromkeys(owners[r] for r in found.ranks)
         hosts = list(dict.fromkeys(roster.agents[each].host for each in agents))
         shares, since = (found.work, found.usual), self._epoch + found.since
+        from nodelaunch.report.stragglers import describe_straggler
+
         text = describe_straggler(found.ranks, hosts, shares, since, found.clues)
         cause = Cause("straggler", HANG, text, self._epoch + now, rank, hosts[0])
         if (agent, rank) not in self._named:

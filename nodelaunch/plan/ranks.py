@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nodelaunch.config.ranges import format_ranges, name_ranks
 from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.binding import Binding, bind_ranks
-from nodelaunch.plan.cores import Near
 from nodelaunch.plan.devices import (
     CUDA,
     device_variables,
@@ -23,6 +21,10 @@ from nodelaunch.plan.variables import shared_variables
 from nodelaunch.plan.world import World, ranks_for
 from nodelaunch.plan.wrapper import runs_script, wrapper_of
 from nodelaunch.wording import counted
+
+if TYPE_CHECKING:
+    from nodelaunch.plan.binding import Binding
+    from nodelaunch.plan.cores import Near
 
 
 class RankPlan(NamedTuple):
@@ -216,6 +218,8 @@ def _bindings(
     if _has_own_gpus(world) and len(sharing) > 1:
         devices = {}  # the other tasks' GPUs are hidden, and all must arrive at one division
     near = [_near(devices.get(local, ()), machine) for local in sharing]
+    from nodelaunch.plan.binding import bind_ranks
+
     bindings = dict(zip(sharing, bind_ranks(spec, machine.topology, near), strict=True))
     far = [
         local

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from nodelaunch.config.limits import MAX_LOCAL_RANKS, MAX_NODES
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.values import integer
-from nodelaunch.config.worldinfo import decode_world_info
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
@@ -143,6 +142,8 @@ def _refuse_to_leave_hosts_idle(machine: Machine) -> None:
 
 
 def _from_world_info(spec: Spec, text: str) -> World:
+    from nodelaunch.config.worldinfo import decode_world_info
+
     info = decode_world_info(text)
     _check_node_rank(spec.node_rank, len(info))
     if spec.nnodes and spec.nnodes[1] != len(info) and not spec.recovers:

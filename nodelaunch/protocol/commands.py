@@ -1,7 +1,5 @@
 """What the coordinator decides."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause

@@ -1,7 +1,5 @@
 """What an agent can tell about its ranks and its node."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

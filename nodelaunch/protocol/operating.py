@@ -1,7 +1,5 @@
 """What a job's owner asks of it, and what the coordinator says of the job as a whole."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause

@@ -1,7 +1,5 @@
 """What ranks, agents and the coordinator say about snapshots. None of it is the state itself."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 SOCKET = "snapshots-1"  # in the state folder; the number is this protocol's version

@@ -7,6 +7,7 @@ be cancelled, so each duty has a thread and a connection of its own.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import queue
 import threading
@@ -197,7 +198,11 @@ def main() -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         enrolment: Enrolment = inbox.receive()
         if enrolment.store.backend:  # here, as its modules cannot be imported by two threads
+            gc.disable()  # which saves a fifth of the import
             import torch.distributed.elastic.rendezvous  # noqa: F401
+
+            gc.freeze()
+            gc.enable()
         with contextlib.suppress(OSError):
             os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
         client = StoreClient(enrolment, inbox.receive().event, outbox.put)

@@ -137,6 +137,7 @@ def test_restart_waits_for_gpu_memory_until_a_deadline(box, freed):
     assert ("GPU memory may not be free" in job.err) == (not freed)
 
 
+@pytest.mark.soak
 def test_a_thousand_restarts_leak_nothing(box):
     source = """
         if ATTEMPT in (100, 1000):

@@ -211,6 +211,7 @@ def test_pause_of_the_whole_job_evicts_nobody(elastic):
     assert len(elastic.worlds(1)) == 1
 
 
+@pytest.mark.soak  # it needs the machine to itself: other load would starve the agents for real
 def test_busy_nodes_are_not_evicted(elastic):
     elastic.conf, elastic.flags = "last_call_timeout=60", ["--nnodes=1:2", "--nproc_per_node=16"]
     source = "await_all(); end = time.monotonic() + 7\nwhile time.monotonic() < end: pass"
@@ -232,7 +233,8 @@ def test_one_nodes_output_keeps_the_others_from_a_false_hang(elastic):
 
 
 @pytest.mark.timeout(900)
-def test_training_survives_thirty_random_events(elastic):
+@pytest.mark.parametrize("events", [3, pytest.param(30, marks=pytest.mark.soak)])
+def test_training_survives_random_events(elastic, events):
     box, cluster, agents = elastic.box, elastic.cluster, elastic.agents
     box.env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     elastic.conf = "keep_alive_interval=0.3,keep_alive_max_attempt=8,read_timeout=300"
@@ -259,7 +261,7 @@ def test_training_survives_thirty_random_events(elastic):
 
     trains_on(3, 0)
     chance, away, crashes = random.Random(6), {}, 0
-    for _ in range(30):
+    for _ in range(events):
         since = len(agents[1].out)
         event = chance.choice(
             ["rank", "return", "return"] if away else ["rank", "leave", "cut", "crash"]

@@ -69,6 +69,7 @@ def test_the_site_decides_on_requeues_unless_the_flags_do(box):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.soak
 def test_rehearsal_of_a_week(box, cluster):
     need_root(), need_torch((2, 10)), need_program("slurmd")
     job = box.spawn([sys.executable, ROOT / "scripts/rehearsal"])

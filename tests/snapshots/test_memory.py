@@ -125,8 +125,9 @@ RANDOM_WALK = """
 """
 
 
-def test_kills_at_random_moments_change_no_bit(box):
-    kills, chance = int(os.environ.get("TEST_KILLS", "200")), random.Random(15)
+@pytest.mark.parametrize("kills", [30, pytest.param(300, marks=pytest.mark.soak)])
+def test_kills_at_random_moments_change_no_bit(box, kills):
+    chance = random.Random(15)
     flags = ["--max_restarts=1000", "--snapshot_dir=d", "--snapshot_interval=0.3"]
     job = box.launch(3, RANDOM_WALK, *flags)
     for attempt in range(kills):
