@@ -25,6 +25,7 @@ def main(served: str = "") -> None:
         if signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda signum, _: os._exit(128 + signum))
     _open_closed_stdio()
+    is_under_exec = "NODELAUNCH_EXEC" in os.environ
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # arguments need not be text
     try:
@@ -33,6 +34,9 @@ def main(served: str = "") -> None:
             stream.flush()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
+    if is_under_exec and status == 128 + signal.SIGINT:  # or a shell's loop would start the next
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
     os._exit(status)  # tearing down the interpreter would only add milliseconds
 
 

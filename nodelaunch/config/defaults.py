@@ -76,7 +76,9 @@ def from_project_file(kind: type[Options], text: str, path: str) -> list[Default
     """None if it has no table of ours."""
     from nodelaunch.config.toml import parse_toml
 
-    tools = parse_toml(text, path).get("tool")
+    tools = (document := parse_toml(text, path)).get("tool")
+    if isinstance(document.get("nodelaunch"), dict):
+        raise LaunchError(f"{path}: [nodelaunch] is not read; write [tool.nodelaunch]")
     if not isinstance(tools, dict) or "nodelaunch" not in tools:
         return None
     if not isinstance(table := tools["nodelaunch"], dict):
@@ -114,7 +116,9 @@ def _check_is_a_flag(name: str, problem: str) -> None:
 def _anchored(option: Option[Any], texts: tuple[str, ...], path: str) -> tuple[str, ...]:
     """A relative path in the file is relative to the file, from whichever folder it is found."""
     folder = path.rpartition("/")[0]
-    is_path = option.metavar in ("DIR", "FILE", "PATH")
-    if not (folder and is_path) or (option.name == "python" and "/" not in texts[0]):
+    if option.is_path and texts[0].startswith("$"):
+        problem = f"{path}: {option.name}: no shell expands {quoted(texts[0])} here"
+        raise LaunchError(f"{problem}; write ~ for your home, or set {PREFIX}{option.name.upper()}")
+    if not (folder and option.is_path) or (option.name == "python" and "/" not in texts[0]):
         return texts
     return tuple(text if text[:1] in ("", "/", "~") else f"{folder}/{text}" for text in texts)

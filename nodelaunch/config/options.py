@@ -59,6 +59,10 @@ class Option(Generic[T]):
     def spellings(self) -> tuple[str, ...]:
         return (f"--{self.name}", *self.aliases)
 
+    @property
+    def is_path(self) -> bool:
+        return self.metavar in ("DIR", "FILE", "PATH")
+
     def accepts(self, text: str) -> bool:
         try:
             self.parse(text)

@@ -240,7 +240,9 @@ def shell_words(text: str) -> list[str]:
 def wrapper(text: str) -> list[str]:
     if not (words := shell_words(text)):
         raise ValueError("expected a command, such as 'nsys profile -o out.{rank}'")
-    if not set(re.findall(WRAPPER_FIELD, text)) <= {"rank", "local_rank", "host", "attempt"}:
+    # ${RANK} may be meant for a shell of the wrapper's own, but {RANK} is a slip.
+    fields = {*re.findall(WRAPPER_FIELD, text), *re.findall(r"(?<![$q])\{(\w*RANK)\}", text)}
+    if not fields <= {"rank", "local_rank", "host", "attempt"}:
         raise ValueError("expected fields among {rank}, {local_rank}, {host} and {attempt}")
     return words
 

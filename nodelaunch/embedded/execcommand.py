@@ -14,12 +14,14 @@ from collections.abc import Mapping
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.embedded.execfolder import hold_lifelines, launchers_in
+from nodelaunch.errors import NOT_EXECUTABLE, LaunchError
 from nodelaunch.host.processes import Process, is_alive
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.kernel import die_with, send_signal
 from nodelaunch.system.loop import Loop
 from nodelaunch.system.signals import FORWARDED, STOPPING
 from nodelaunch.system.tree import Tree
+from nodelaunch.wording import quoted
 
 _LOOK_EVERY = 0.05  # a launcher need not be our child, and then sends us no SIGCHLD
 
@@ -38,9 +40,14 @@ class ExecCommand:
         self._loop.on_signals([*handled, signal.SIGCHLD], self._on_signal)
         hold_lifelines(self._folder, self._loop)
         parent = os.getpid()
-        self._child = subprocess.Popen(
-            self._spec.words, env=environ, close_fds=False, preexec_fn=lambda: die_with(parent)
-        )
+        words = self._spec.words
+        try:
+            self._child = subprocess.Popen(
+                words, env=environ, close_fds=False, preexec_fn=lambda: die_with(parent)
+            )
+        except OSError as error:
+            problem = f"cannot run {quoted(words[0], 300)} ({error.strerror})"
+            raise LaunchError(f"{problem}; check its #! line", NOT_EXECUTABLE) from None
         self._process = self._tree.adopt(self._child.pid, self._on_exit)
         self._loop.run_until(lambda: self._has_ended or self._stopped_by)
         if self._code:

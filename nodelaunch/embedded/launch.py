@@ -12,10 +12,10 @@ import shutil
 import site
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
-from typing import Any, TypeVar
+from types import CodeType, FunctionType
+from typing import Any, BinaryIO, TypeVar
 
 import cloudpickle
 
@@ -42,36 +42,57 @@ def launch(
     Raises RankError with the first cause if the job fails, and LaunchError if it cannot start.
     Whatever ends the call, KeyboardInterrupt included, nothing of the job is left running.
     """
+    return call_on_ranks(fn, args, {**flags, "nproc_per_node": nproc_per_node})
+
+
+def call_on_ranks(
+    fn: Callable[..., T], args: Sequence[object], flags: Mapping[str, Value], as_spawn: bool = False
+) -> dict[int, T]:
+    """`as_spawn` has each rank run the caller's guarded script again, as multiprocessing does."""
+    if "nprocs" in flags or "num_processes" in flags:
+        raise LaunchError("the number of ranks is nproc_per_node here; rename the keyword")
     if not callable(fn):
         raise LaunchError(f"fn is a function, and not {type(fn).__name__}; write launch(fn, args)")
     if isinstance(args, str | bytes) or not isinstance(args, Sequence):
         raise LaunchError(f"args is a tuple, and not {type(args).__name__}; write (value,)")
     for name in flags.keys() & {*_OF_A_SCRIPT, "dry_run", "json"}:
         raise LaunchError(f"launch runs a function, and has no flag {name}; drop it")
-    values = {**flags, "nproc_per_node": nproc_per_node, **dict.fromkeys(_OF_A_SCRIPT, False)}
+    values = {**flags, **dict.fromkeys(_OF_A_SCRIPT, False)}
     with tempfile.TemporaryDirectory(prefix="nodelaunch-", ignore_cleanup_errors=True) as folder:
         spec = Spec.from_values(values, [shutil.copy(_PROGRAM, f"{folder}/nodelaunch_call.py")])
-        _write_call(Path(folder, "call"), fn, args)
+        _write_call(Path(folder, "call"), fn, args, as_spawn)
         if cause := run_launcher(spec, folder, _own_import_path()):
             raise _with_exception(cause, Path(folder))
         return _read_results(Path(folder))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.defined: dict[str, object] = {}  # what it has sent of __main__, by name
+
     def reducer_override(self, value: object) -> object:
         """Cloudpickle drops the name of a function's file, and a traceback then shows no lines."""
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            self.defined.setdefault(value.__qualname__, value)
         return super().reducer_override(value)
 
 
-def _write_call(path: Path, fn: Callable[..., object], args: Sequence[object]) -> None:
+def _write_call(
+    path: Path, fn: Callable[..., object], args: Sequence[object], as_spawn: bool
+) -> None:
     # A notebook's cells are in no file, and a traceback would lack their lines.
     cells = {n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
     with path.open("wb") as file, _by_value_if_a_test(fn):
-        pickle.dump((sys.argv, cells), file)
+        pickle.dump((sys.argv, cells, _main_to_run() if as_spawn else None), file)
         try:
-            _Pickler(file).dump((fn, tuple(args)))
+            if as_spawn:
+                pickle.dump((fn, tuple(args), {}), file)
+            else:
+                pickler = _Pickler(file)
+                pickler.dump((fn, tuple(args), pickler.defined))  # filled by the time of its turn
         except OSError:
             raise
         except Exception as error:
@@ -79,6 +100,12 @@ def _write_call(path: Path, fn: Callable[..., object], args: Sequence[object]) -
                 f"fn, its args or a global that it uses cannot be sent to the ranks ({error}); "
                 "make such an object inside fn"
             ) from error
+
+
+def _main_to_run() -> dict[str, str]:
+    from multiprocessing.spawn import get_preparation_data
+
+    return {key: v for key, v in get_preparation_data("").items() if key.startswith("init_main")}
 
 
 @contextlib.contextmanager

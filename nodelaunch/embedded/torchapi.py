@@ -34,11 +34,11 @@ def server_for(entrypoint: object) -> Server:
     """Raises ImportError, before anything has begun, if this interpreter lacks what it takes."""
     if isinstance(entrypoint, str) or getattr(entrypoint, "__name__", "") == "run_script_path":
         return _serve_command
-    from nodelaunch.embedded.launch import launch
+    from nodelaunch.embedded.launch import call_on_ranks
 
     def serve_function(config: Any, fn: Any, args: Sequence[Any]) -> dict[int, Any]:
         with _failing_as_torch_does(getattr(fn, "__name__", "the function")):
-            return launch(fn, args, **_flags_of(config))
+            return call_on_ranks(fn, args, _flags_of(config), config.start_method != "fork")
 
     return serve_function
 

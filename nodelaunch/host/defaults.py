@@ -20,7 +20,9 @@ from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.plan.task import is_inside_rank, is_submitted
 
 T = TypeVar("T", bound=Options)
-_NAMES_OUR_TABLE = r"""(?m)^[^#\n]*?tool\W+nodelaunch|^[ \t]*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
+_NAMES_OUR_TABLE = (
+    r"""(?m)^[^#\n]*?(tool\W+|^\[)nodelaunch|^[ \t]*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
+)
 
 
 def apply_defaults(options: T, environ: Mapping[str, str], reads_torchrun: bool = True) -> T:

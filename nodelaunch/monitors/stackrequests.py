@@ -14,6 +14,8 @@ from nodelaunch.system.channel import on_fifo_write
 from nodelaunch.system.files import write_json
 from nodelaunch.system.loop import Loop
 
+_ASK_EVERY = 3.0  # a request is lost while the job has no coordinator yet, or changes it
+
 
 def take_requests(folder: str, loop: Loop, on_request: Callable[[], object]) -> None:
     on_fifo_write(f"{folder}/ask", loop, on_request)
@@ -32,8 +34,14 @@ def ask_launcher(job: LiveJob) -> str:
     answer, deadline = f"{job.folder}/stacks.json", time.monotonic() + 30
     with contextlib.suppress(OSError):
         os.unlink(answer)
-    with contextlib.suppress(OSError), open(f"{job.folder}/ask", "r+b", buffering=0) as fifo:
-        fifo.write(b"?")
+    asked_at = -_ASK_EVERY
     while not (text := read_text(answer)) and job.is_running and time.monotonic() < deadline:
+        if time.monotonic() - asked_at >= _ASK_EVERY:
+            asked_at = time.monotonic()
+            with (
+                contextlib.suppress(OSError),
+                open(f"{job.folder}/ask", "r+b", buffering=0) as fifo,
+            ):
+                fifo.write(b"?")
         time.sleep(0.02)
     return str(json.loads(text)) if text else "its launcher did not answer"

@@ -25,6 +25,8 @@ def wrapper_of(
 
 
 def runs_script(wrapper: tuple[str, ...]) -> bool:
-    program = wrapper[0].rpartition("/")[2]
-    is_python = re.fullmatch("python[0-9.]*", program)
-    return bool(re.fullmatch(_SCRIPT_RUNNERS, program) or (is_python and "-m" in wrapper[1:3]))
+    """Also behind another wrapper, as in: timeout 60 coverage run."""
+    line = " ".join(word.rpartition("/")[2].replace(" ", "") for word in wrapper)
+    runner = rf"^({_SCRIPT_RUNNERS})( |$)| ({_SCRIPT_RUNNERS}) run( |$)"
+    python = r"(^| )python[0-9.]*( -[XW] \S+| -[^m ]\S*)*( -m |$)"
+    return bool(re.search(f"{runner}|{python}", line))

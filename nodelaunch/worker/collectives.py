@@ -98,6 +98,7 @@ class Sampler:
         self._has_stalled = False
         self._slice = WorkShare()
         self._sample = b""
+        self._note_groups()  # the agent can read no records without them
 
     def run(self) -> None:
         chance = random.Random()  # at a fixed interval it could fall in step with the script
@@ -116,6 +117,7 @@ class Sampler:
                 self._write_records("final")
 
     def _take_sample(self) -> None:
+        self._note_groups()
         now, finished, is_waiting = time.monotonic(), 0, False
         if not wait_until_clear() and now - self._read_at < _MOST_UNREAD:
             self._slice.add(now, is_waiting=False, has_moved=False)  # it waits for a core
@@ -140,7 +142,6 @@ class Sampler:
             self._waiting_since = now * is_waiting
         if is_waiting and now - self._waiting_since > _STALL and not self._has_stalled:
             self._has_stalled = self._write_records("records")
-        self._note_groups()
         work = self._slice.add(now, is_waiting or _is_in_send_or_receive(), has_moved)
         sample = struct.pack("5d", finished, self._finished_at, self._waiting_since, work, int(now))
         if sample != self._sample and self._write("sample", sample, os.O_CREAT):

@@ -9,10 +9,12 @@ import pickle
 import sys
 import traceback
 from types import TracebackType
+from typing import Any
 
 import cloudpickle
 
 _FOLDER = os.path.dirname(__file__)
+_defined: dict[str, object] = {}
 
 
 def _tell_error(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
@@ -25,15 +27,32 @@ def _tell_error(kind: type[BaseException], error: BaseException, at: TracebackTy
         cloudpickle.dump(error, file)
 
 
-def main() -> None:
+def __getattr__(name: str) -> object:
+    """So that pickle, as in torch.save, finds what the caller's __main__ had defined."""
+    if name not in _defined:
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+    return _defined[name]
+
+
+def _load_call() -> tuple[Any, Any]:
+    with open(f"{_FOLDER}/call", "rb") as call:
+        sys.argv[:], cells, callers_main = pickle.load(call)
+        linecache.cache.update(cells)
+        if callers_main:
+            from multiprocessing.spawn import prepare
+
+            prepare(callers_main)
+        fn, args, defined = pickle.load(call)
+    _defined.update(defined)
+    return fn, args
+
+
+def _run() -> None:
     # Read now, as the function may change them.
     attempt = "-".join(os.environ[name] for name in ("TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"))
     path, value = f"{_FOLDER}/value.{attempt}.{os.environ['RANK']}", None
     sys.excepthook = _tell_error
-    with open(f"{_FOLDER}/call", "rb") as call:
-        sys.argv[:], cells = pickle.load(call)
-        linecache.cache.update(cells)
-        fn, args = pickle.load(call)
+    fn, args = _load_call()
     try:
         value = fn(*args)
     except SystemExit as leaving:
@@ -48,4 +67,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _run()
+elif __name__ == "__mp_main__":  # a process that a rank has spawned, such as a DataLoader worker
+    _load_call()

@@ -68,7 +68,7 @@ def test_old_kernel_still_leaves_nothing(box, old_kernel):
 
 
 def test_bug_in_the_supervisor_is_owned_up_to_and_leaves_nothing(box):
-    broken = "from nodelaunch.agent import supervisor\nsupervisor.stop_tree = None"
+    broken = "from nodelaunch.agent import attempt\nattempt.stop_tree = None"
     job = box.spawn([*patched(box, broken), "--nproc_per_node", 2, box.script(FAMILY)])
     box.ready(2)
     job.signal(signal.SIGTERM)

@@ -128,6 +128,14 @@ def test_unusual_end_has_its_status_and_harms_no_file(box, ending, status):
     assert not any(path.read_text() for path in (box.path / "marks").iterdir())
 
 
+@pytest.mark.parametrize(
+    "wrap", [f"timeout 280 {COVERAGE}", "{python} -X dev", "{python} -u -m cProfile -o coverage"]
+)
+def test_wrapper_that_takes_a_script_is_given_one(box, wrap):
+    job = box.launch(1, "ready()", "--wrap", wrap.replace("{python}", sys.executable))
+    assert job.wait() == 0 and box.marked("ready0")
+
+
 def test_rank_outlives_its_wrapper(box):
     source = "time.sleep(0.5); os.kill(os.getppid(), 9); time.sleep(0.5); sys.exit(6)"
     assert box.launch(1, source, slow(box)).wait() == 6
@@ -154,7 +162,12 @@ def test_each_attempt_is_wrapped_and_the_words_stay_words(box):
 
 @pytest.mark.parametrize(
     ("wrap", "phrase", "status"),
-    [("no-such x", "no program", 127), ("env {rnak}", "{rank}", 2), (" ", "a command", 2)],
+    [
+        ("no-such x", "no program", 127),
+        ("env {rnak}", "{rank}", 2),
+        ("env t.{RANK}", "{rank}", 2),
+        (" ", "a command", 2),
+    ],
 )
 def test_bad_wrapper_is_refused(box, wrap, phrase, status):
     assert_refused(box, box.launch(1, "ready()", "--wrap", wrap), phrase, status=status)

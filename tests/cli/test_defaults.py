@@ -49,6 +49,8 @@ def test_dry_run_says_where_each_value_came_from(box, project, command):
         ("gpus_per_nod = 3", "did you mean gpus_per_node?"),
         ("grace = 'soon'", "pyproject.toml: grace: expected a number of seconds"),
         ("max_restarts = true", "max_restarts: expected a whole number"),
+        ("log_dir = '$HOME/logs'", "no shell expands"),
+        ("[nodelaunch]", "write [tool.nodelaunch]"),
         ("log_dir = logs", "line 2"),
         ("log_dir = 'a'\nlog-dir = 'b'", "are one flag"),
         ("module = true\nno_python = true", "--module (from pyproject.toml: module) and"),

@@ -213,4 +213,10 @@ def test_start_imports_nothing_slow(box):
     job = box.spawn([LAUNCHER[0], "-X", "importtime", *LAUNCHER[1:], "--dry_run", box.script("")])
     assert job.wait() == 0
     imported = {line.rpartition("| ")[2].strip() for line in job.err.splitlines()}
-    assert "argparse" in imported and not imported & {"shutil", "subprocess", "torch", "ast"}
+    assert "json" in imported and not imported & {
+        "argparse",
+        "shutil",
+        "subprocess",
+        "torch",
+        "ast",
+    }

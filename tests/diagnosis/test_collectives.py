@@ -1,13 +1,19 @@
 """The Flight Recorder names the rank that holds up the rest."""
 
+import os
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
+from nodelaunch.host.processes import read_process
+from nodelaunch.monitors.live import LiveJob
+from nodelaunch.monitors.stackrequests import answer_request, ask_launcher, take_requests
 from nodelaunch.protocol.evidence import Call, Frame, Group, Stack
 from nodelaunch.report.collectives import find_culprit
+from nodelaunch.system.loop import Loop
 
 from cluster import Cluster
 from harness import FAULTS, LAUNCHER, need_torch, until
@@ -83,6 +89,17 @@ def test_one_report_for_the_whole_job_live_and_at_its_end(box, mode):
         until(lambda: re.search(said, box.run("stacks", via=where).out) or not jobs[0].running)
         assert jobs[0].running and {job.wait() for job in jobs} == {124}
         assert re.search(said, jobs[0].out + jobs[0].err)
+
+
+def test_request_for_stacks_that_is_lost_is_made_again(tmp_path):
+    job = LiveJob("id", str(tmp_path), "train.py", None, (read_process(os.getpid()),))
+    loop, requests = Loop(), []
+    take_requests(job.folder, loop, lambda: requests.append(1))
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask_launcher, job)
+        assert loop.run_until(lambda: len(requests) == 2, 25)
+        answer_request(job.folder, "all is well")
+    assert answer.result() == "all is well"
 
 
 def test_collectives_keep_a_silent_script_alive(box):

@@ -70,18 +70,20 @@ def test_elastic_launch_returns_its_results_and_raises_torchs_error(box):
     source = """
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher import LaunchConfig, elastic_launch
+        mark(f"top{RANK}")
         def share(total):
-            return total // int(os.environ["RANK"] != "1" or total < 9)
-        config = LaunchConfig(1, 1, 2, rdzv_backend="c10d", max_restarts=0)
-        print(elastic_launch(config, share)(8))
-        try:
-            elastic_launch(config, share)(9)
-        except ChildFailedError as error:
-            print(error.get_first_failure()[0])
-            raise
+            return total // int(RANK != 1 or total < 9)
+        if __name__ == "__main__":
+            config = LaunchConfig(1, 1, 2, rdzv_backend="c10d", max_restarts=0)
+            print(elastic_launch(config, share)(8))
+            try:
+                elastic_launch(config, share)(9)
+            except ChildFailedError as error:
+                print(error.get_first_failure()[0])
+                raise
     """
     job = box.run("exec", "--", sys.executable, box.script(source))
-    assert job.status == 1 and job.out == "{0: 8, 1: 8}\n1\n"
+    assert job.status == 1 and job.out == "{0: 8, 1: 8}\n1\n" and box.marked("top1")
     assert job.err.splitlines()[-1].strip().startswith("ZeroDivisionError")
 
 
@@ -120,6 +122,7 @@ def test_signals_reach_ranks_behind_a_shell(box, line, signum):
     box.read("usr1")
     job.signal(signum)
     if signum == signal.SIGKILL:
+        box.read("saved")
         box.await_nothing_left()
     else:
         assert job.wait() == 128 + signum and not box.leftovers()
@@ -139,6 +142,15 @@ def test_one_launch_does_not_end_another_and_execs_flags_overrule_both(box):
     assert box.run("exec", "--standalone", "--", "sh", "-c", line).status == 0
 
 
+def test_ctrl_c_ends_a_shells_loop_and_paths_start_where_they_were_typed(box):
+    box.script("print('up'); idle()")
+    line = "cd marks; for run in 1 2; do touch $run; torchrun ../train.py; done"
+    job = box.start("exec", "--log_dir=logs", "--", "bash", "-c", line)
+    job.await_text("up\n")
+    os.killpg(job.pid, signal.SIGINT)
+    assert job.wait() == 130 and not box.marked("2") and (box.path / "logs").is_dir()
+
+
 def test_command_that_launches_nothing_is_told_so_and_runs_as_it_would(box):
     box.write("site/sitecustomize.py", "print('theirs')")
     code = "import sys; print('hook' in str(sys.path)); sys.exit(3)"
@@ -154,3 +166,5 @@ def test_nothing_starts_in_a_dry_run_or_after_a_mistake(box):
     assert_refused(box, box.start("exec", "--"), "no command")
     assert_refused(box, box.start("exec", "--", "no-such"), "no program", status=127)
     assert_refused(box, box.start("exec", "--max_restart=x", "touch", "marks/x"), "max_restarts")
+    assert_refused(box, box.start("exec", "--", "torchrun x.py"), "sh -c", status=127)
+    assert_refused(box, box.start("exec", box.write("a.sh", "true", 0o755)), "#!", status=126)

@@ -9,7 +9,7 @@ import pytest
 
 import nodelaunch
 
-from harness import PATIENCE, alive, need_torch
+from harness import PATIENCE, alive, need_torch, until
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +96,23 @@ def test_script_needs_no_guard_and_keeps_its_modules_and_classes(box):
     assert (job.wait(), job.out) == (0, "True\n")
 
 
+def test_ranks_and_their_workers_can_pickle_what_the_script_defines(box):
+    source = """
+        import multiprocessing, pickle, nodelaunch
+        class Net:
+            width = 7
+        def square(net):
+            return net.width ** 2
+        def main():
+            net = pickle.loads(pickle.dumps(Net()))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return type(net), pool.apply(square, [net])
+        print(nodelaunch.launch(main, nproc_per_node=1) == {0: (Net, 49)})
+    """
+    job = box.spawn([sys.executable, box.write("main.py", source)])
+    assert (job.wait(), job.out) == (0, "True\n")
+
+
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_caller(box, signum):
     source = """
@@ -111,8 +128,8 @@ def test_nothing_outlives_the_caller(box, signum):
     job.signal(signum)
     assert job.wait() == -signum
     assert signum != signal.SIGINT or not box.leftovers()
+    until(lambda: not os.listdir(box.path / "tmp"), "the call's folder to go")
     box.await_nothing_left()
-    assert not os.listdir(box.path / "tmp")
 
 
 class Notebook:
