@@ -3,9 +3,11 @@
 import json
 import os
 import re
+from pathlib import Path
 
 import pytest
 
+import nodelaunch
 from nodelaunch.cli.parsing import parse
 from nodelaunch.config.commandflags import FLAGS, CheckSpec, LogsFlags, StopFlags
 from nodelaunch.config.defaults import RESERVED
@@ -13,7 +15,7 @@ from nodelaunch.config.runspec import RunSpec
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.submitspec import SubmitSpec
 
-from harness import LAUNCHER, ROOT, assert_refused, need_root, world_info
+from harness import LAUNCHER, assert_refused, need_root, world_info
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_bad_variable_is_refused_and_a_mistyped_one_warned_of(box):
 
 @pytest.mark.parametrize("kind", [Spec, *FLAGS.values()])
 def test_no_flag_has_the_name_of_a_variable_that_is_in_use(kind):
-    source = "".join(path.read_text() for path in (ROOT / "nodelaunch").rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(nodelaunch.__file__).parent.rglob("*.py"))
     in_use = {name.lower() for name in re.findall(r"NODELAUNCH_([A-Z][A-Z_]+)", source)}
     assert "rank_state" in in_use and in_use - RESERVED <= {
         "nnodes",
