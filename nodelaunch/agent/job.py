@@ -118,7 +118,7 @@ class NodeJob:
         return not (self.owned_folder or (self.driver and self.driver.coordinates))
 
     def plan(self, number: int = 0, restarts: int = 0, place: Place | None = None) -> Plan:
-        """AttemptInfo `number`. With no `place` from the coordinator, it claims a port anew."""
+        """Attempt `number`. With no `place` from the coordinator, it claims a port anew."""
         self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
         stamp = time.strftime("%Y%m%d%H%M%S", time.localtime(self._stamped))
         if place:

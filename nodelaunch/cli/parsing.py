@@ -28,13 +28,15 @@ def parse_as_typed(kind: type[T], argv: Sequence[str]) -> T:
     argument of the script's that abbreviates two of our flags.
     """
     declared = kind.declared()
+    names = {spelling: option.name for spelling, option in kind.spellings().items()}
+    names |= dict.fromkeys(("-h", "--help"), "help")
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
     while words and (kind.interleaved or _is_flag(words[0])) and (word := words.pop(0)) != "--":
         if not _is_flag(word):
             passed.append(word)
             continue
-        name, text = _read_flag(word, kind)
+        name, text = _read_flag(word, names, kind)
         text = _take_value(declared[name], word, words) if text is None else text
         given.setdefault(name, []).append(text)
     return kind(given, [*passed, *words])
@@ -44,12 +46,10 @@ def _is_flag(word: str) -> bool:
     return word.startswith("-") and word != "-"
 
 
-def _read_flag(word: str, kind: type[Options]) -> tuple[str, str | None]:
+def _read_flag(word: str, names: Mapping[str, str], kind: type[Options]) -> tuple[str, str | None]:
     """Its name, and the value that is attached to it."""
     typed, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
     flag = typed[:2] + typed[2:].replace("-", "_") if typed.startswith("--") else typed
-    names = {spelling: option.name for spelling, option in kind.spellings().items()}
-    names |= dict.fromkeys(("-h", "--help"), "help")
     attached = value if equals else None
     if flag not in names and not flag.startswith("--"):  # as in -t3, -t=3 or -host=a
         short, equals, value = flag.partition("=")

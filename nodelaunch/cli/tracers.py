@@ -17,19 +17,18 @@ from typing import Any
 
 from nodelaunch.plan.names import TRACED_PROGRAM, TRACER
 from nodelaunch.report.outcome import status_of
+from nodelaunch.system.interpreter import own_command
 from nodelaunch.system.signals import FORWARDED, STOPPING
 
 
 def run_outside_tracer(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     forms = {"script": [TRACED_PROGRAM], "module": ["-m", TRACED_PROGRAM]}
     told = {name: _as_traced([sys.executable, "-u", *words]) for name, words in forms.items()}
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     code = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; "
         f"from nodelaunch.system.kernel import die_with; die_with({os.getpid()}); "
         "from nodelaunch.cli.main import main; main()"
     )
-    command = [sys.executable, "-c", code, *argv]
+    command = [*own_command(code), *argv]
     pid = posix.posix_spawn(sys.executable, command, {**environ, TRACER: json.dumps(told)})
     passed_on = [s for s in (*STOPPING, *FORWARDED) if signal.getsignal(s) != signal.SIG_IGN]
     for signum in passed_on:

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from nodelaunch.config.spec import Spec
 from nodelaunch.embedded.execfolder import hold_lifelines, launchers_in
 from nodelaunch.errors import NOT_EXECUTABLE, LaunchError
-from nodelaunch.host.processes import Process, is_alive
+from nodelaunch.host.processes import Process, child_pids, is_alive
 from nodelaunch.report.outcome import status_of
 from nodelaunch.system.kernel import die_with, send_signal
 from nodelaunch.system.loop import Loop
@@ -31,7 +31,7 @@ class ExecCommand:
         self._spec, self._folder = spec, folder
         self._loop = Loop()
         self._tree = Tree(self._loop)
-        self._tree.helpers.update(process.pid for process in self._tree.members())
+        self._tree.helpers.update(child_pids(os.getpid()))
         self._code: int | None = None
         self._stopped_by = 0
 

@@ -32,8 +32,8 @@ def route_output(
     logged = teed | redirected if spec.splits_streams else 3
     hidden = (3 if spec.enable_each_rank_log else redirected) & ~teed
     if not (
-        _passes(spec.ranks_filter, rank, world.size)
-        and _passes(spec.local_ranks_filter, local_rank, world.local_size)
+        is_chosen(spec.ranks_filter, rank, world.size)
+        and is_chosen(spec.local_ranks_filter, local_rank, world.local_size)
     ):
         hidden = 3
 
@@ -63,5 +63,5 @@ def route_output(
     )
 
 
-def _passes(chosen: frozenset[int] | None, rank: int, size: int) -> bool:
+def is_chosen(chosen: frozenset[int] | None, rank: int, size: int) -> bool:
     return not chosen or rank in chosen or (LAST in chosen and rank == size - 1)

@@ -93,6 +93,12 @@ def read_variable(environ: Mapping[str, str], name: str, parse: Callable[[str], 
         raise LaunchError(f"{name}: {error}, got {quoted(environ.get(name, ''))}") from None
 
 
+def master_port_in(environ: Mapping[str, str], default: int) -> int:
+    if not environ.get("MASTER_PORT"):
+        return default
+    return read_variable(environ, "MASTER_PORT", integer(1, 65_535))
+
+
 def _derived_port(job: int, step: int = 0) -> int:
     """The same on every node, and different for jobs and steps that are close in time."""
     return 20_000 + (job * 37 + step) % 9_000

@@ -11,6 +11,7 @@ from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.names import WARNING_VARIABLE
 from nodelaunch.plan.starters import (
     Task,
+    master_port_in,
     mpi_tasks,
     operator_pod,
     read_variable,
@@ -59,8 +60,7 @@ def find_task(machine: Machine) -> Task | None:
             f"{task.size}, and {task.local_rank} of {task.local_size} on its node; "
             "add --standalone to ignore them"
         )
-    if environ.get("MASTER_PORT"):
-        task = task._replace(master_port=read_variable(environ, "MASTER_PORT", integer(1, 65_535)))
+    task = task._replace(master_port=master_port_in(environ, task.master_port))
     return task._replace(master_addr=environ.get("MASTER_ADDR") or task.master_addr)
 
 

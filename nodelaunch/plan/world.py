@@ -10,7 +10,7 @@ from nodelaunch.config.values import integer
 from nodelaunch.errors import LaunchError
 from nodelaunch.plan.devices import visible_devices
 from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.starters import DEFAULT_PORT, Task, read_variable
+from nodelaunch.plan.starters import DEFAULT_PORT, Task, master_port_in, read_variable
 from nodelaunch.plan.task import find_task, has_launcher, is_inside_rank
 from nodelaunch.wording import counted
 
@@ -190,12 +190,9 @@ def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
 
 def _with_master_of_pods(spec: Spec, machine: Machine, world: World) -> World:
     environ = machine.environ
-    if environ.get("MASTER_PORT") and not spec.master_port:
-        world = world._replace(
-            master_port=read_variable(environ, "MASTER_PORT", integer(1, 65_535))
-        )
-    address = environ.get("MASTER_ADDR") or machine.first_pod
-    return world._replace(master_addr=address or world.master_addr)
+    port = spec.master_port or master_port_in(environ, world.master_port)
+    address = environ.get("MASTER_ADDR") or machine.first_pod or world.master_addr
+    return world._replace(master_addr=address, master_port=port)
 
 
 def _task_for_flags(spec: Spec, machine: Machine, nodes: int) -> Task | None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from nodelaunch.config.spec import Spec
-from nodelaunch.config.values import LAST, WRAPPER_FIELD
+from nodelaunch.config.values import WRAPPER_FIELD
+from nodelaunch.plan.output import is_chosen
 from nodelaunch.plan.world import World
 
 # These take a script, where others take a command: they stand in the place of the interpreter.
@@ -15,8 +16,7 @@ _SCRIPT_RUNNERS = r"coverage[0-9.-]*|viztracer|pyinstrument|memray|scalene|kernp
 def wrapper_of(
     spec: Spec, world: World, rank: int, local_rank: int, attempt: int
 ) -> tuple[str, ...]:
-    chosen = spec.wrap_ranks
-    if chosen and not (rank in chosen or (LAST in chosen and rank == world.size - 1)):
+    if not is_chosen(spec.wrap_ranks, rank, world.size):
         return ()
     fields = {"rank": rank, "local_rank": local_rank, "host": world.host, "attempt": attempt}
     return tuple(

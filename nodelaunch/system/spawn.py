@@ -8,12 +8,12 @@ import functools
 import os
 import resource
 import signal
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from nodelaunch.errors import LAUNCH_FAILED, NOT_EXECUTABLE, NOT_FOUND
 from nodelaunch.host.programs import which
+from nodelaunch.system.interpreter import own_command
 from nodelaunch.system.kernel import die_with
 
 ALL_SIGNALS = frozenset(map(int, signal.valid_signals())) - {signal.SIGKILL, signal.SIGSTOP}
@@ -84,15 +84,10 @@ def _become_child(
 
 def own_python(module: str) -> list[str]:
     """The command for a helper that runs `module.main()`. Only SIGKILL ends it, as Slurm signals
-    every process of a step; and no file in the user's folder can shadow a module.
+    every process of a step.
     """
-    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    code = (
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; import signal; "
-        "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); "
-        f"import {module}; {module}.main()"
-    )
-    return [sys.executable, "-c", code]
+    deaf = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())"
+    return own_command(f"{deaf}; import {module}; {module}.main()")
 
 
 def spawn(

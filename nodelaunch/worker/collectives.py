@@ -1,4 +1,4 @@
-"""Opens torch's Flight ImportRecorder to the agent, and samples it. monitors/collectives.py reads:
+"""Opens torch's Flight Recorder to the agent, and samples it. monitors/collectives.py reads:
 
     .socket   torch's own server of the records, which answers while the GIL is held
     .records  the same as a file, during a stall: NCCL's watchdog aborts the ranks that wait

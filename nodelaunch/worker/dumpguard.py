@@ -1,4 +1,4 @@
-"""Finds a moment at which torch's Flight ImportRecorder is safe to read.
+"""Finds a moment at which torch's Flight Recorder is safe to read.
 
 A dump walks the recorder's table of groups without its lock, and crashes if it meets the entry
 that a group's first collective is just adding. That collective takes the GIL for a traceback a few
