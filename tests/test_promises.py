@@ -66,6 +66,12 @@ def test_job_record_of_version_1_opens(box):
     assert box.run("logs", "lm").out == "out of tape\n"
 
 
+def test_submit_takes_false_and_true_as_released(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(nodelaunch.LaunchError, match="sbatch is not on PATH"):  # the last check
+        nodelaunch.submit(__file__, standalone=False, max_restarts=True)
+
+
 def test_job_file_of_version_1_opens(box):
     job = box.run("submit", "--script_only", RELEASED / "job-1.toml")
     assert job.status == 0

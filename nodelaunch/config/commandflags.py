@@ -18,7 +18,8 @@ class CheckSpec(RunSpec):
     def takes_default(self, name: str) -> bool:
         """Those for a user's job would be lost on the check, or tell of it as if it were one."""
         is_of_hosts = name in vars(RunSpec) and name not in ("detach", "name", "job_dir")
-        return is_of_hosts or name in ("timeout", "json", "dry_run", "nproc_per_node")
+        is_wanted = is_of_hosts or name in ("timeout", "dry_run", "nproc_per_node")
+        return name == "json" or (is_wanted and super().takes_default(name))
 
     def _check_json(self) -> None:
         """Here it also gives the result."""

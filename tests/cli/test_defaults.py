@@ -123,6 +123,7 @@ def test_values_are_typed_as_toml_would_have_them(project):
         (SubmitSpec, "wait = true", "--script_only"),
         (SubmitSpec, "gpus_per_node = 8", "--gres=gpu:2"),
         (CheckSpec, "on_event = 'page me'", "--timeout=1"),
+        (CheckSpec, "hostfile = 'hosts'", "--host=a"),
         (LogsFlags, "host = 'a,b'", "--follow"),
         (StopFlags, "all = true", "--json"),
     ],
