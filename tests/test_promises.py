@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import operator
 import shutil
 
 import pytest
@@ -11,7 +12,7 @@ import nodelaunch
 from nodelaunch.config.commandflags import FLAGS
 from nodelaunch.config.spec import Spec
 
-from harness import ROOT
+from harness import PEER_TORCH, ROOT, need_torch
 
 RELEASED = ROOT / "tests/released"
 
@@ -24,14 +25,20 @@ def field_names(value, path=""):
     return set().union(*(field_names(item, path) for item in items))
 
 
+def promised(kind):
+    """Each release adds a file with what is new in it."""
+    for path in RELEASED.glob(f"{kind}*.json"):
+        yield from json.loads(path.read_text()).items()
+
+
 def test_flags_remain():
-    for command, flags in json.loads((RELEASED / "flags.json").read_text()).items():
+    for command, flags in promised("flags"):
         assert set(flags.split()) <= set({"agent": Spec, **FLAGS}[command].spellings())
 
 
 def test_python_names_arguments_and_fields_remain():
-    for name, released in json.loads((RELEASED / "api.json").read_text()).items():
-        value = getattr(nodelaunch, name)
+    for name, released in promised("api"):
+        value = operator.attrgetter(name)(nodelaunch)
         if dataclasses.is_dataclass(value):
             assert set(released) <= {field.name for field in dataclasses.fields(value)}
         else:
@@ -64,6 +71,31 @@ def test_job_record_of_version_1_opens(box):
     assert "rank 0 on boxa (pid 4243) exited with code 3\n    out of tape" in job["report"]
     assert (job["cause"]["rank"], job["cause"]["error"]) == (0, "out of tape")
     assert box.run("logs", "lm").out == "out of tape\n"
+
+
+def test_job_record_of_version_1_gives_the_report_that_it_gave(box):
+    old = json.loads((RELEASED / "record-1/report.json").read_text())
+    new = json.loads(box.run("report", RELEASED / "record-1", "--json").out)
+    assert field_names(old) <= field_names(new)
+    for key in ("state", "wall_seconds", "goodput", "causes", "versions"):
+        assert new[key] == old[key]
+
+
+@pytest.mark.parametrize("kind", ["sharded", "replicated"])
+def test_snapshot_of_version_1_opens(box, kind):
+    need_torch(PEER_TORCH)
+    shutil.copytree(RELEASED / "snapshots-1" / kind, box.path / "d")
+    script = f"""
+        import torch; from nodelaunch import snapshot
+        step, state = snapshot.load(weights_only=True)
+        own = RANK if "{kind}" == "sharded" else 0
+        assert state["weight"].equal(torch.arange(6).view(2, 3) + own)
+        assert state["tied"].data_ptr() == state["weight"].data_ptr()
+        print(step, state["weight"].dtype, state["column"].tolist(), state["lr"])
+    """
+    job = box.launch(2, script, "--snapshot_dir=d")
+    assert job.wait() == 0
+    assert job.out.count("7 torch.bfloat16 [1, 4] [0.5, None, 'cosine']") == 2
 
 
 def test_submit_takes_false_and_true_as_released(monkeypatch):
