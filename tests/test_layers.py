@@ -52,7 +52,7 @@ def test_no_import_circle():
 @pytest.mark.parametrize("package", ["config", "plan", "protocol", "control"])
 def test_pure_packages_import_nothing_that_can_do_io(package):
     pure = {"__future__", "base64", "binascii", "collections", "collections.abc", "fnmatch"}
-    pure |= {"functools"}
+    pure |= {"functools", "warnings"}
     pure |= {"graphlib", "itertools", "json", "math", "re", "shlex", "tomli", "tomllib", "typing"}
     pure |= {"signal", "sys", "types"}  # for the names of signals, and Python's version
     pure |= {"time"} if package == "protocol" else set()  # for Cause.now

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
+import warnings
 from collections.abc import Callable
 
 from nodelaunch.config.limits import MAX_LOCAL_RANKS, MAX_NODES
@@ -63,7 +64,11 @@ def pattern(text: str) -> re.Pattern[str]:
     if posix := re.search(r"\[:(al(num|pha)|blank|x?digit|lower|upper|punct|space):\]", text):
         raise ValueError(rf"expected a Python pattern, with \d, \s or a-z in place of {posix[0]}")
     try:
-        compiled = re.compile(text)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            compiled = re.compile(text)
+    except Warning as warning:  # such as "[[", which a later Python will read in another way
+        raise ValueError(f"expected a backslash before a literal character ({warning})") from None
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"expected a regular expression ({error})") from None
     if compiled.search("") and compiled.search("\0"):

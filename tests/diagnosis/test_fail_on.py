@@ -42,6 +42,7 @@ def test_it_restarts_across_hosts(box, run):
     [
         ("loss(", "missing )"),
         ("nan|", "every line"),
+        ("[[nan]", "a backslash"),
         ("loss[[:space:]]nan", "in place of [:space:]"),
         ("loss [^[:digit:]]", "in place of [:digit:]"),
     ],
