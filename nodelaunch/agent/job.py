@@ -1,7 +1,5 @@
 """Everything that is settled, and checked, before the first rank starts."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

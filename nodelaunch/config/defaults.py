@@ -1,7 +1,5 @@
 """Defaults for the flags that a command line leaves out: variables, then [tool.nodelaunch]."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 

@@ -2,8 +2,6 @@
 runs again only if the job cannot go on without it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Whether the ranks have stopped making progress, and the stacks that show where."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Carries out the owner's requests, and answers each once its outcome is known."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Finds the ranks that the others keep waiting for."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 

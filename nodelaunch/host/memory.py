@@ -1,7 +1,5 @@
 """Memory: what is left of it, the OOM killer's counters, and /dev/shm."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Processes, as /proc shows them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Asking a program, such as squeue or nvidia-smi, that may be missing, failing or stuck."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The private folder in which a running job describes itself, for `stacks` and `clean`."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

@@ -1,7 +1,5 @@
 """The facts about a machine that a plan depends on. `host/` reads them."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Where each of a rank's two streams goes."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nodelaunch.config.spec import Spec

@@ -1,7 +1,5 @@
 """How a job's agents find each other, and on what terms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Reads the variables that srun, an MPI launcher, SageMaker or an operator gives each task."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -1,7 +1,5 @@
 """This node's place in the job: from the flags, or else from whoever started the agent."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nodelaunch.config.limits import MAX_LOCAL_RANKS, MAX_NODES

@@ -3,8 +3,6 @@
 It names a rank only where the records leave no other choice.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 

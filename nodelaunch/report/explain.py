@@ -1,7 +1,5 @@
 """What a failure means and what to do next, as far as the evidence shows."""
 
-from __future__ import annotations
-
 import os
 import re
 import signal

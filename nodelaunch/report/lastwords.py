@@ -1,7 +1,5 @@
 """Finds a rank's own error in the last of its output."""
 
-from __future__ import annotations
-
 import binascii
 import functools
 import re

@@ -1,7 +1,5 @@
 """Tells the user how the job goes, from its events and commands. One voice for every transport."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple

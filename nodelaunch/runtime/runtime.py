@@ -1,7 +1,5 @@
 """What a guarded process runs on, be it a node's supervisor or the driver of `run`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Mapping

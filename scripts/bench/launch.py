@@ -7,7 +7,18 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import Row, Rows, forget, interleaved, launchers, program, started, until, wall_time
+from measure import (
+    PYTHON,
+    Row,
+    Rows,
+    forget,
+    interleaved,
+    launchers,
+    program,
+    started,
+    until,
+    wall_time,
+)
 
 RANKS = 8
 WAITS = """
@@ -20,6 +31,12 @@ WAITS = """
             file.write(str(time.monotonic()))
         os._exit(1)
     time.sleep(600)
+"""
+BARE = f"""
+    import os, sys
+    for _ in range({RANKS}):
+        os.posix_spawn(sys.executable, [sys.executable, "-u", sys.argv[1]], os.environ)
+    sys.exit(any([os.wait()[1] for _ in range({RANKS})]))
 """
 
 
@@ -58,4 +75,6 @@ def idle_then_crash(command: list[str]) -> Row:
 
 def run(runs: int) -> Rows:
     commands = launchers(RANKS)
-    return interleaved(runs, commands, start_to_exit) | interleaved(runs, commands, idle_then_crash)
+    floor = {"a bare Python loop": [PYTHON, program("bare.py", BARE)]}
+    rows = interleaved(runs, commands | floor, start_to_exit)
+    return rows | interleaved(runs, commands, idle_then_crash)
