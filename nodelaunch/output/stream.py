@@ -48,6 +48,8 @@ class Stream:
         self._matches = logs[route.matches_file] if route.matches_file else None
         self._prefix = os.fsencode(route.prefix)
         self._unfinished = bytearray()
+        self._spilled = b""  # an unfinished line that no file has taken
+        self._writes = 0  # that the disk has yet to answer
         self._idle = ECHO_IDLE if is_typed_at else IDLE
         self._timer: Timer | None = None
         self._on_first_output, self._on_lines = on_first_output, on_lines
@@ -85,7 +87,7 @@ class Stream:
             return
         self._closed, self._paused = True, False
         self._pass_on_unfinished()
-        self._screen.leave(self)
+        self._leave_screen()
         self._loop.forget(self._fd)
         os.close(self._fd)
 
@@ -128,6 +130,7 @@ class Stream:
             self.written_at = self._read_at if self._has_begun else 0
             self.tail = said[-TAIL:] if len(said) >= TAIL else (self.tail + said)[-TAIL:]
         if self._logs:
+            self._writes += 1
             self._writer.write(self._logs, data, self._spill)
         if self._route.console or self._matches or self._on_lines:
             self._cut_into_lines(data)
@@ -135,9 +138,22 @@ class Stream:
 
     def _spill(self, unwritten: bytes) -> None:
         """What no file could take goes to the console, where it may yet be kept."""
+        self._writes -= 1
         self._spilling = bool(unwritten) and not self._route.console
-        if self._spilling:
-            self._show(unwritten)
+        data = self._spilled + (unwritten if self._spilling else b"")
+        may_grow = self._spilling and len(data) <= LONGEST_LINE
+        end = data.rfind(b"\n") + 1 if may_grow else len(data)
+        self._spilled = data[end:]
+        if end:
+            self._show(data[:end])
+        self._leave_screen()
+
+    def _leave_screen(self) -> None:
+        """Not before the disk has answered, which may be after the pipe's end."""
+        if self._closed and not self._writes:
+            if self._spilled:
+                self._show(self._spilled)
+            self._screen.leave(self)
 
     def _without_noise(self, data: bytes) -> bytes:
         """Torch's repeated warnings are relayed, but are no progress and none of the last words."""

@@ -124,6 +124,23 @@ def test_full_disk_loses_nothing_and_the_job_goes_on(box):
     assert kept and kept + job.out == "".join(f"{n}\n" for n in range(50_000))
 
 
+def test_lines_that_no_file_takes_stay_whole(box):
+    need_root()
+    (box.path / "logs").mkdir()
+    via = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4k tmpfs logs && "$@"', "-"]
+    source = """
+        lines = "".join(f"{RANK}:{n}\\n" for n in range(30_000)).encode() + b"no end"
+        for start in range(0, len(lines), 1001):
+            os.write(1, lines[start : start + 1001])
+    """
+    job = box.launch(3, source, "--log_dir=logs", "-r3", via=via)
+    assert job.wait() == 0
+    lines = job.out.splitlines()
+    # The file's one page may have taken the first lines of a rank.
+    assert {f"{rank}:{n}" for rank in range(3) for n in range(1000, 30_000)} <= set(lines)
+    assert lines.count("no end") == 3 and "" not in lines
+
+
 def test_console_on_a_full_disk_does_not_end_the_job(box):
     with open("/dev/full", "w") as full:
         job = box.launch(1, "print('x' * 10_000_000); mark('done')", stdout=full)
