@@ -12,6 +12,7 @@ from harness import ROOT, TRAIN, need_torch
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_package_runs_outside_the_checkout(box, tmp_path, source):
     clone, pip = tmp_path / "clone", [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)

@@ -14,6 +14,7 @@ def losses(job):
     return {int(s): float(loss) for s, loss in re.findall(r"step (\d+) loss (\S+)", job.out)}
 
 
+@pytest.mark.slow
 def test_four_ranks_reach_the_loss_of_one_process_across_a_resume(box):
     need_torch()
     cpu = {"CUDA_VISIBLE_DEVICES": ""}
@@ -40,6 +41,7 @@ def test_training_runs_on_two_hosts_under_pdsh(box, cluster):
 
 
 @pytest.mark.parametrize("victim", ["pdsh", "ssh"])
+@pytest.mark.slow
 def test_killing_pdsh_leaves_nothing_on_either_host(box, cluster, victim):
     job = start_with_pdsh(box, cluster, TRAIN, "--steps=1000000", "--every=1000000")
     job.await_text("world of 3")

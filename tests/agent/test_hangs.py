@@ -41,6 +41,7 @@ def command(box, *words, **options):
     return job
 
 
+@pytest.mark.slow
 def test_hang_in_a_collective_points_at_the_odd_rank(box):
     need_torch()
     source = """

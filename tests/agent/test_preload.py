@@ -218,6 +218,7 @@ def test_signal_ends_an_import_that_hangs(box):
     assert job.wait() == 143 and not box.leftovers() and not box.marked("ready0")
 
 
+@pytest.mark.slow
 def test_killed_training_resumes_to_the_same_weights(box):
     need_torch()
     words = ["--nproc=3", "--max_restarts=1", "--preload=torch", TRAIN, "--steps=40"]

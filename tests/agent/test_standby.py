@@ -247,6 +247,7 @@ def test_headroom_is_the_least_of_the_machine_and_every_cgroup_level(tmp_path):
     assert read_headroom(str(tmp_path)) == 100 + 700 - 500
 
 
+@pytest.mark.slow
 def test_promoted_torch_ranks_have_their_threads_random_streams_and_loaders(box):
     need_torch()
     source = f"""

@@ -143,6 +143,7 @@ def test_look_that_hangs_is_a_sick_node(box, run, gpu_nodes):
     )
 
 
+@pytest.mark.slow
 def test_submitted_job_swaps_a_node_and_its_requeue_excludes_it(box):
     source = FAILS_IF.format("host == 'node2'")
     source += "    if 'SLURM_RESTART_COUNT' not in os.environ:\n"
@@ -165,6 +166,7 @@ def test_submitted_job_swaps_a_node_and_its_requeue_excludes_it(box):
     assert "ExcNodeList=node2" in shown and " NodeList=node[1,3-4]" in shown
 
 
+@pytest.mark.slow
 def test_submitted_job_with_no_spare_is_requeued_away_from_sick_hardware(box, gpu_nodes):
     flags = ["--nodes=2", "--nproc_per_node=1", "--requeue=1", "--wait", *gpu_nodes]
     with Cluster(3, slurm=True) as cluster:

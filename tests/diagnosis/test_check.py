@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
+
 from nodelaunch.report.speeds import Matmul, find_slow_devices, find_slow_links
 
 from cluster import Cluster
 from harness import LAUNCHER
 
 
+@pytest.mark.slow
 def test_json_names_the_host_behind_a_slow_link(box):
     with Cluster(3) as cluster:
         limit = ["tbf", "rate", "80mbit", "burst", "256k", "latency", "100ms"]

@@ -70,6 +70,7 @@ def test_timeout_of_the_victims_is_traced_without_any_flag(box):
 
 
 @pytest.mark.parametrize("mode", ["run", "elastic", "submit"])
+@pytest.mark.slow
 def test_one_report_for_the_whole_job_live_and_at_its_end(box, mode):
     words = ["--nproc_per_node=2", *WATCHED, "--hang_timeout=20", FAULTS, "deadlock", 3, 5, "one"]
     said = r"rank 3 on node2 never entered all_reduce #11, and is at faults.py"

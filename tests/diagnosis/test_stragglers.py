@@ -37,6 +37,7 @@ def test_slow_rank_is_named_and_recorded_with_no_flag(box):
     assert re.search(r"rank 1 on \S+ is a straggler: since about \S+ it takes .* times as", job.err)
 
 
+@pytest.mark.slow
 def test_its_node_is_swapped_for_a_spare(box, run):
     need_torch((2, 10))
     flags = ["--host=node[1-3]", "--nnodes=2", "--nproc_per_node=1", "--max_restarts=1"]
@@ -45,6 +46,7 @@ def test_its_node_is_swapped_for_a_spare(box, run):
     assert "node2 (dropped): rank 1 on node2 is a straggler" in job.err
 
 
+@pytest.mark.slow
 def test_rank_that_waits_for_a_message_or_holds_up_nobody_is_not_named(box):
     need_torch((2, 10))
     source = """

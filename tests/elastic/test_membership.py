@@ -58,6 +58,7 @@ def test_power_loss_is_noticed_and_a_spare_steps_in(elastic):
     elastic.finish(1, 3, 4)
 
 
+@pytest.mark.slow
 def test_node_that_is_cut_off_never_trains_on_and_rejoins(elastic):
     elastic.flags += ["--nnodes=1:3"]
     elastic.conf += ",read_timeout=200"
@@ -74,6 +75,7 @@ def test_node_that_is_cut_off_never_trains_on_and_rejoins(elastic):
     elastic.finish(1, 2, 3)
 
 
+@pytest.mark.slow
 def test_too_few_nodes_wait_say_so_and_exit_125(elastic):
     elastic.conf += ",join_timeout=20"
     elastic.start(1)
@@ -83,6 +85,7 @@ def test_too_few_nodes_wait_say_so_and_exit_125(elastic):
 
 
 @pytest.mark.parametrize("how", ["crash", "SIGTERM"])
+@pytest.mark.slow
 def test_loss_of_the_c10d_store_ends_every_node_with_the_cause(elastic, how):
     elastic.flags += ["--nnodes=1:2"]
     elastic.start(1, 2)
@@ -97,6 +100,7 @@ def test_loss_of_the_c10d_store_ends_every_node_with_the_cause(elastic, how):
 
 
 @pytest.mark.parametrize("how", ["crash", "cut"])
+@pytest.mark.slow
 def test_with_etcd_the_job_outlives_its_coordinator(elastic, how):
     url = "http://10.77.0.254:2379"
     etcd = [need_program("etcd"), "--enable-v2", "--data-dir=/run/etcd", "--logger=zap"]
@@ -131,6 +135,7 @@ def test_store_lives_until_the_last_node_is_done(elastic):
     assert " on node2 (pid" in elastic.agents[1].report
 
 
+@pytest.mark.slow
 def test_deepspeeds_flags_and_given_node_ranks(elastic):
     info = world_info({"node3": [0], "node1": [0]})
     elastic.endpoint = ["--master_addr=node3", "--master_port=29555", f"--world_info={info}"]
@@ -146,6 +151,7 @@ def test_deepspeeds_flags_and_given_node_ranks(elastic):
     elastic.finish(1, 3)
 
 
+@pytest.mark.slow
 def test_deepspeed_job_that_starts_on_one_host_can_grow(elastic):
     elastic.endpoint = ["--master_addr=node1"]
     elastic.flags = ["--enable_elastic_training", "--max_elastic_nodes=2", "--preload=torch"]
@@ -156,6 +162,7 @@ def test_deepspeed_job_that_starts_on_one_host_can_grow(elastic):
     elastic.finish(1, 2)
 
 
+@pytest.mark.slow
 def test_unhealthy_node_stays_out_until_it_passes(elastic):
     elastic.flags += [
         "--health_check=! test -e marks/sick-$(hostname) || { echo ECC errors; false; }"
@@ -196,6 +203,7 @@ def test_loopback_is_never_advertised(elastic, family):
     assert ("GLOO_SOCKET_IFNAME=eth0" in elastic.agents[1].err) == (family == "IPv4")
 
 
+@pytest.mark.slow
 def test_pause_of_the_whole_job_evicts_nobody(elastic):
     elastic.flags += ["--nnodes=2"]
     elastic.conf = "keep_alive_interval=0.2,keep_alive_max_attempt=8"
@@ -221,6 +229,7 @@ def test_busy_nodes_are_not_evicted(elastic):
     assert all(agent.err.count("starting ranks") == 1 for agent in elastic.agents.values())
 
 
+@pytest.mark.slow
 def test_one_nodes_output_keeps_the_others_from_a_false_hang(elastic):
     elastic.flags = ["--nnodes=2", "--hang_timeout=4", "--first_progress_timeout=200"]
     source = (
@@ -234,6 +243,7 @@ def test_one_nodes_output_keeps_the_others_from_a_false_hang(elastic):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("events", [3, pytest.param(30, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_training_survives_random_events(elastic, events):
     box, cluster, agents = elastic.box, elastic.cluster, elastic.agents
     box.env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -296,6 +306,7 @@ def test_training_survives_random_events(elastic, events):
     await_nothing_left(box)
 
 
+@pytest.mark.slow
 def test_spare_and_survivors_start_the_next_round_warm(elastic):
     box, agents = elastic.box, elastic.agents
     install(box, lib="", ranked="RANK = os.environ.get('RANK')")

@@ -66,6 +66,7 @@ def test_deepspeed_of_another_environment_runs_its_ranks_there(box):
     assert box.dumps()[1]["argv"][1:] == ["--local_rank=1"] and job.out.count(".venv-peers") == 2
 
 
+@pytest.mark.slow
 def test_elastic_launch_returns_its_results_and_raises_torchs_error(box):
     source = """
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

@@ -9,6 +9,7 @@ from cluster import Cluster
 from harness import ROOT, need_program, need_root, need_torch, until
 
 
+@pytest.mark.slow
 def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
     source = """
         on(signal.SIGUSR1, lambda: sys.exit(143))
@@ -39,6 +40,7 @@ def test_requeues_for_time_and_for_failures_have_budgets_of_their_own(box):
     assert told[-1]["status"] == 125
 
 
+@pytest.mark.slow
 def test_a_drained_node_is_not_excluded_if_the_job_could_then_never_start(box):
     source = "on(signal.SIGUSR1, sys.exit); ready(); 'SLURM_RESTART_COUNT' in os.environ or idle()"
     flags = ["--nodes=2", "--spare_nodes=1", "--max_restarts=1", "--requeue=1"]

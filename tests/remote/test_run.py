@@ -140,6 +140,7 @@ def test_connections_are_limited_but_not_sessions(box, run):
     assert run("--connect_limit=1", box.script("await_all()")).wait() == 0
 
 
+@pytest.mark.slow
 def test_short_outage_is_survived_and_a_long_one_stops_both_sides(box, run_destructively):
     run = run_destructively
     job = run("--lost_timeout=10", box.script(IDLES))
@@ -287,6 +288,7 @@ def test_check_describes_each_host(box, run):
     assert re.search(r"node3 .* no GPU +10\.77\.0\.3 .* GB/s", job.out)
 
 
+@pytest.mark.slow
 def test_check_finds_the_bad_host_by_pairs(box, run):
     box.write("act.sh", "test $(hostname) != node2 || export GLOO_SOCKET_IFNAME=missing0")
     job = run("--num_gpus=1", "--venv_script=act.sh", command="check")

@@ -97,6 +97,7 @@ def test_stop_cancels_nothing_that_it_cannot_tell_is_ours_and_leaves_no_false_ma
     assert cli("wait", "1").status == 0
 
 
+@pytest.mark.slow
 def test_hangs_are_judged_by_every_nodes_progress_and_stacks_can_be_taken(box, cli, own_cluster):
     source = """
         await_all()
@@ -123,6 +124,7 @@ def test_what_fails_in_the_batch_script_is_the_jobs_cause(box, cli):
     assert job.status == 125 and "job 2 failed: role b never started" in job.err
 
 
+@pytest.mark.slow
 def test_training_is_warned_requeued_and_resumed_to_the_same_weights(box, cli, own_cluster):
     # The first run pauses at its first checkpoint, so that the warning cannot come too late.
     source = f"""
@@ -173,6 +175,7 @@ def test_warning_reaches_the_ranks_alone_and_a_cancelled_job_is_gone(box, cli, o
     assert own_cluster.output("login", "squeue", "-h", "-o", "%i").split() == ["1"]
 
 
+@pytest.mark.slow
 def test_failed_rank_and_failed_node_are_replaced_inside_the_allocation(box, cli, own_cluster):
     source = """
         host = os.uname().nodename
@@ -198,6 +201,7 @@ def test_failed_rank_and_failed_node_are_replaced_inside_the_allocation(box, cli
 
 
 @pytest.mark.parametrize(("lost", "status"), [("node1", 0), ("node1", 5), ("node2", 0)])
+@pytest.mark.slow
 def test_spare_replaces_any_node_and_the_allocation_ends_with_the_job(
     box, cli, own_cluster, lost, status
 ):
@@ -246,6 +250,7 @@ def test_python_api_with_an_array(box, own_cluster):
     ]
 
 
+@pytest.mark.slow
 def test_roles_example_runs_and_a_role_runs_alone(box, cli):
     shutil.copytree(ROOT / "scripts/examples/roles", box.path, dirs_exist_ok=True)
     job = cli("submit", "--wait", "job.toml")
@@ -332,6 +337,7 @@ def test_restart_promotes_standbys_in_a_submitted_job(box, cli):
     assert cli("wait", "1").status == 0 and log(box).count("early True") == 2
 
 
+@pytest.mark.slow
 def test_warning_to_the_last_task_of_an_array_leaves_its_siblings_alone(box, cli, own_cluster):
     source = """
         name = os.environ["SLURM_ARRAY_TASK_ID"] + "-" + os.environ.get("SLURM_RESTART_COUNT", "0")
@@ -378,6 +384,7 @@ def test_wait_says_that_slurm_ended_the_job(box, cli, own_cluster):
     assert job.wait() != 0 and "Slurm says NODE_FAIL: one of its nodes failed" in job.err
 
 
+@pytest.mark.slow
 def test_job_is_requeued_when_a_node_fails(box, cli, own_cluster):
     cli("submit", "--nodes=2", box.script("ready(); 'SLURM_RESTART_COUNT' in os.environ or idle()"))
     box.ready(2)

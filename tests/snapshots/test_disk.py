@@ -52,6 +52,7 @@ def test_preemption_and_the_warning_write_the_newest(box, signum):
     assert finished(box, 2, "sharded", 5).out.count("from 5") == 2
 
 
+@pytest.mark.slow
 def test_the_last_few_are_kept_and_other_files_are_left_alone(box):
     box.write("d/step-notes/todo.txt", "mine")
     for last in range(1, 5):
@@ -68,6 +69,7 @@ def test_interval_writes_while_the_job_runs(box):
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+@pytest.mark.slow
 def test_one_damaged_file_takes_every_rank_to_the_older_step(box, damage):
     for last in (1, 2):
         finished(box, 2, "sharded", last)
@@ -81,6 +83,7 @@ def test_one_damaged_file_takes_every_rank_to_the_older_step(box, damage):
     assert job.out.count("from 1") == 2 and (damage == "remove" or "cannot be used" in job.err)
 
 
+@pytest.mark.slow
 def test_only_replicated_state_fits_another_world(box):
     finished(box, 1, "replicated", 4)
     assert finished(box, 3, "replicated", 4).out.count("from 4") == 3
@@ -114,6 +117,7 @@ def test_newer_format_is_refused_and_kept(box):
     assert job.wait() == 1 and "has format 2" in job.report and steps_on_disk(box) == [1]
 
 
+@pytest.mark.slow
 def test_full_disk_is_a_warning_and_damages_nothing(box):
     need_root()
     (folder := box.path / "d").mkdir()

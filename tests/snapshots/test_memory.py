@@ -126,6 +126,7 @@ RANDOM_WALK = """
 
 
 @pytest.mark.parametrize("kills", [30, pytest.param(300, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_bit(box, kills):
     chance = random.Random(15)
     flags = ["--max_restarts=1000", "--snapshot_dir=d", "--snapshot_interval=0.3"]
@@ -276,6 +277,7 @@ def test_ordinary_user_has_snapshots(public):
 @pytest.mark.parametrize(
     "script", [[TRAIN, "--snapshots"], [ROOT / "scripts/examples/train_fsdp.py"]]
 )
+@pytest.mark.slow
 def test_examples_resume_to_the_same_weights(box, script):
     words = ["--nproc=2", "--preload=torch,torch._dynamo", "--max_restarts=1", "--snapshot_dir"]
     calm = box.run(*words, "calm", *script, "--steps=20")

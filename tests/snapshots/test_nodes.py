@@ -59,6 +59,7 @@ def test_lost_shards_with_no_disk_copy_are_said_to_be_lost(box, cluster):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_submitted_job_resumes_what_a_cancelled_one_has_written(box, slurm_cluster):
     def cli(*words):
         job = box.spawn([*slurm_cluster.on("login"), *LAUNCHER, *words])
