@@ -230,8 +230,11 @@ class ForkServer:
                 os._exit(1)
             self._line.send(handed_over=True)
         _die_with(server)
-        go_between = os.getpid()
+        go_between, (gone, alive) = os.getpid(), os.pipe()
         request, (line, *stdio) = self._fork_standbys()
+        os.close(alive)
+        os.read(gone, 1)  # hundreds that polled would starve the go-between
+        os.close(gone)
         # Armed any sooner, PDEATHSIG would fire when the go-between exits.
         _die_with(self._supervisor, after=go_between)
         _become_standby(request, stdio)
