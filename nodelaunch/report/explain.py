@@ -74,6 +74,11 @@ def _about_signal(rank: RankEnd, error: str, evidence: Evidence) -> Iterator[str
             f"{amount(free)} free of {amount(size)}; if the job needs more, enlarge it "
             "(docker run --shm-size) or use fewer DataLoader workers."
         )
+    elif signum == signal.SIGABRT and _is_abort_at_exit(error):
+        yield (
+            "The script had ended, and a native thread aborted while Python shut down. Gloo's "
+            "threads can: call torch.distributed.destroy_process_group() at the script's end."
+        )
     elif signum in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
         what = "aborted" if signum == signal.SIGABRT else "crashed"
         stack = " The Python stack above shows the call into it." if 'File "' in error else ""
@@ -84,6 +89,12 @@ def _about_signal(rank: RankEnd, error: str, evidence: Evidence) -> Iterator[str
             "handler for it. Unless it was sent to the launcher too, it came from the rank "
             "itself, a user, a limit or the scheduler."
         )
+
+
+def _is_abort_at_exit(error: str) -> bool:
+    """Python ends a thread that asks for the GIL too late, and C++ takes that for a fault."""
+    signs = ("terminate called without an active exception", "<no Python frame>")
+    return all(sign in error for sign in signs) and 'File "' not in error
 
 
 def _about_sigkill(rank: RankEnd, evidence: Evidence) -> str:

@@ -55,6 +55,20 @@ def test_rank_that_left_too_soon_is_pointed_at(box):
     assert "rank 1 had exited with code 0" in job.report
 
 
+@pytest.mark.parametrize("has_ended", [True, False])
+def test_abort_after_the_scripts_end_is_told_from_one_within_it(box, has_ended):
+    """Gloo does this in some runs only, so the rank calls C++'s terminate itself."""
+    source = f"""
+        import atexit, ctypes
+        terminate = ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev
+        atexit.register(terminate) if {has_ended} else terminate()
+    """
+    job = failure(box, source)
+    assert job.status == 134
+    assert ("destroy_process_group()" in job.report) == has_ended
+    assert ("Native code aborted" in job.report) != has_ended
+
+
 def test_error_json_is_used_when_stderr_has_nothing(box):
     need_torch()
     source = """

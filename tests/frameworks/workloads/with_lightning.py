@@ -27,3 +27,4 @@ trainer = lightning.Trainer(
 )
 trainer.fit(module, torch.utils.data.DataLoader(toy.dataset(), 8))
 toy.report(module.parameters())
+torch.distributed.destroy_process_group()

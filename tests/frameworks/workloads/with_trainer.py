@@ -1,3 +1,4 @@
+import torch
 import toy
 from transformers import (
     AutoModelForCausalLM,
@@ -29,3 +30,4 @@ arguments = TrainingArguments(
 data = [{"input_ids": ids, "labels": ids} for ids in texts]
 Trainer(model, arguments, train_dataset=data, callbacks=[Crash()]).train()
 toy.report(model.transformer.h[-1].parameters())
+torch.distributed.destroy_process_group()
