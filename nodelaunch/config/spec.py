@@ -131,7 +131,8 @@ class Spec(Options):
         values.prefix_template,
         None,
         "Start each console line so: ${host}, ${rank}, ${local_rank}, ${role_name}, ${time}.",
-        variables=["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"],
+        aliases=["--log_line_prefix_template"],
+        variables=["PET_LOG_LINE_PREFIX_TEMPLATE", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"],
     )
     ranks_filter = _output.value(
         "RANKS", values.rank_set, None, "Show only these ranks on the console, such as 0,last."

@@ -193,13 +193,15 @@ def needles(text: str) -> tuple[str, ...]:
 
 
 def prefix_template(text: str) -> str:
-    """Brings $rank to the form ${rank}."""
+    """Brings $rank to the form ${rank}, and torchrun's ${hostname} to ${host}."""
     known = ("host", "rank", "local_rank", "role_name", "time")
 
     def normal(field: re.Match[str]) -> str:
-        if (field[1] or field[2]) not in known:
+        name = field[1] or field[2]
+        name = "host" if name == "hostname" else name
+        if name not in known:
             raise ValueError("expected fields among " + ", ".join(f"${{{n}}}" for n in known))
-        return f"${{{field[1] or field[2]}}}"
+        return f"${{{name}}}"
 
     return re.sub(r"\$(?:\{(\w+)\}|([a-z_]+))", normal, text)
 

@@ -13,12 +13,13 @@ from typing import Any
 
 import cloudpickle
 
-_FOLDER = os.path.dirname(__file__)
+_FILE = __file__  # which Python 3.14 deletes before it calls the excepthook
+_FOLDER = os.path.dirname(_FILE)
 _defined: dict[str, object] = {}
 
 
 def _tell_error(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-    while at and at.tb_next and at.tb_frame.f_code.co_filename == __file__:
+    while at and at.tb_next and at.tb_frame.f_code.co_filename == _FILE:
         at = at.tb_next
     text = "".join(traceback.format_exception(kind, error, at))
     sys.stderr.write(text)

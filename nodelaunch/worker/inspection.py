@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import faulthandler
 import os
 import sys
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
+_WARNINGS = (_signal.SIGUSR1, _signal.SIGUSR2)
+_HELPERS = ("from multiprocessing.forkserver ", "from multiprocessing.resource_tracker ")
 _IN_SPAWNED = """
 try:
     import sys
@@ -35,6 +38,7 @@ class Inspection:
         self._identity = state_file, rank, world_size
         self._patches = {
             "multiprocessing.spawn": self._follow_spawns,
+            "multiprocessing.util": _shield_helpers,
             "torch.distributed.distributed_c10d": self._await_process_group,
         }
 
@@ -42,8 +46,9 @@ class Inspection:
         self._open(is_rank=True)
 
     def open_in_spawned(self, is_loader_worker: bool) -> None:
-        self._open(is_rank=False)
         _shield(is_loader_worker)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _WARNINGS)  # see _shield_helpers
+        self._open(is_rank=False)
 
     def _open(self, is_rank: bool) -> None:
         os.register_at_fork(after_in_child=lambda: _shield(_is_in_loader()))
@@ -114,7 +119,22 @@ def _shield(is_loader_worker: bool) -> None:
     handler that it has inherited and write a checkpoint of its own.
     """
     if is_loader_worker:
-        import signal
+        for signum in _WARNINGS:
+            _signal.signal(signum, _signal.SIG_IGN)
 
-        for signum in (signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(signum, signal.SIG_IGN)
+
+def _shield_helpers(util: Any) -> None:
+    """The warning would also kill multiprocessing's own helpers, and the fork server's workers
+    end with it. Blocked, not ignored: the rank must not lose one that comes meanwhile.
+    """
+    start = util.spawnv_passfds
+
+    def spawnv_passfds(path: object, args: list[object], passfds: object) -> object:
+        is_helper = any(helper in str(args) for helper in _HELPERS)
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _WARNINGS if is_helper else ())
+        try:
+            return start(path, args, passfds)
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+    util.spawnv_passfds = spawnv_passfds

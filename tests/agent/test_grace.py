@@ -68,14 +68,15 @@ def test_dataloader_workers_live_until_the_checkpoint_is_done(box, wrapped):
     need_torch()
     source = """
         from torch.utils.data import DataLoader
-        batches = iter(DataLoader(range(10_000), num_workers=2))
-        next(batches)
         def checkpoint():
             mark("saved", sum(int(next(batches)) for _ in range(200)))
             sys.exit(0)
-        on(signal.SIGTERM, checkpoint)
-        ready()
-        idle()
+        if __name__ == "__main__":
+            batches = iter(DataLoader(range(10_000), num_workers=2))
+            next(batches)
+            on(signal.SIGTERM, checkpoint)
+            ready()
+            idle()
     """
     command = [box.script(source)]
     if wrapped:

@@ -56,8 +56,11 @@ def test_bare_tee_before_the_script_means_both_streams(box):
     assert job.out == "[default0]:out 0\n" and "[default0]:err 0" in job.err
 
 
-def test_prefix_has_host_global_rank_and_time(box):
-    flags = ["--nnodes=2", "--node_rank=1", "--log_prefix=${time} ${host}/$rank| "]
+@pytest.mark.parametrize(
+    "flag", ["--log_prefix=${time} ${host}", "--log-line-prefix-template=${time} ${hostname}"]
+)
+def test_prefix_has_host_global_rank_and_time(box, flag):
+    flags = ["--nnodes=2", "--node_rank=1", f"{flag}/$rank| "]
     job = box.launch(1, "print('a\\n\\nb')", *flags)
     assert job.wait() == 0
     prefix = rf"\d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d {socket.gethostname()}/1\| "

@@ -56,24 +56,43 @@ def test_warning_reaches_the_trainer_behind_a_shell(box, trap):
     assert job.wait() == 0
 
 
-@pytest.mark.parametrize("hook", [True, False])
-def test_warning_to_every_process_spares_dataloader_workers(box, hook):
+@pytest.mark.parametrize(
+    ("method", "hook"), [("fork", True), ("spawn", True), ("forkserver", True), ("fork", False)]
+)
+def test_warning_to_every_process_spares_dataloader_workers(box, method, hook):
     need_torch()
-    source = """
-        import torch
-        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2))
-        next(batches), next(batches)
-        on(signal.SIGUSR1, lambda: mark("warned"))
-        ready()
-        await_mark("warned", "sent")
-        list(batches)
+    source = f"""
+        from torch.utils.data import DataLoader
+        if __name__ == "__main__":
+            batches = iter(DataLoader(range(99), num_workers=2, multiprocessing_context="{method}"))
+            next(batches), next(batches)
+            on(signal.SIGUSR1, lambda: mark("warned"))
+            ready()
+            await_mark("warned", "sent")
+            list(batches)
     """
     job = box.launch(1, source, *["--no_stack_hook"] * (not hook))
     rank = psutil.Process(*box.ready(1))
-    for process in [*rank.children(), rank]:  # as Slurm does
+    for process in [*rank.children(recursive=True), rank]:  # as Slurm does
         process.send_signal(signal.SIGUSR1)
     box.mark("sent")
     assert (job.wait() == 0) == hook
+    assert "died unexpectedly" not in job.err
+
+
+def test_other_child_of_multiprocessings_fork_server_gets_the_warning(box):
+    source = """
+        import multiprocessing
+        if __name__ == "__main__":
+            warn = (signal.SIGUSR1,)
+            context = multiprocessing.get_context("forkserver")
+            other = context.Process(target=signal.raise_signal, args=warn)
+            other.start()
+            other.join()
+            print(other.exitcode)
+    """
+    job = box.launch(1, source)
+    assert job.wait() == 0 and int(job.out) == -signal.SIGUSR1
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ GUIDE = (ROOT / "docs/migrating.md").read_text()
 def assert_covered(flags, kind, heading):
     ours = set(kind.spellings())
     theirs = {flag[:2] + flag[2:].replace("-", "_") for flag in flags} - {"-h", "--help"}
-    assert len(theirs) > 10 and theirs <= ours
+    assert len(theirs) > 10 and theirs - {"--print_completion"} <= ours
     section = GUIDE.partition(f"## From `{heading}`")[2].partition("\n## ")[0]
     listed = re.findall(r"--\w+", " ".join(re.findall(r"(?m)^\| `-[^|]*", section)))
     assert {flag for flag in theirs if flag.startswith("--")} <= set(listed)

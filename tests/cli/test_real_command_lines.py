@@ -213,10 +213,7 @@ def test_start_imports_nothing_slow(box):
     job = box.spawn([LAUNCHER[0], "-X", "importtime", *LAUNCHER[1:], "--dry_run", box.script("")])
     assert job.wait() == 0
     imported = {line.rpartition("| ")[2].strip() for line in job.err.splitlines()}
-    assert "json" in imported and not imported & {
-        "argparse",
-        "shutil",
-        "subprocess",
-        "torch",
-        "ast",
-    }
+    slow = {"argparse", "shutil", "subprocess", "torch"}
+    if sys.version_info < (3, 14):  # where NamedTuple imports it
+        slow.add("ast")
+    assert "json" in imported and not imported & slow
