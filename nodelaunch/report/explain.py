@@ -93,7 +93,7 @@ def _about_signal(rank: RankEnd, error: str, evidence: Evidence) -> Iterator[str
 
 def _is_abort_at_exit(error: str) -> bool:
     """Python ends a thread that asks for the GIL too late, and C++ takes that for a fault."""
-    signs = ("terminate called without an active exception", "<no Python frame>")
+    signs = ("terminate called without an active exception", "(most recent call first)")
     return all(sign in error for sign in signs) and 'File "' not in error
 
 

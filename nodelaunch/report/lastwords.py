@@ -11,6 +11,8 @@ from nodelaunch.report.torchtexts import C10D_LOG, tells_of_lost_peer, without_n
 _TRACEBACK = "Traceback (most recent call last):"
 _OPENERS = (_TRACEBACK, "Fatal Python error:", "terminate called ")
 _CHAINS = ("During handling of the above exception", "The above exception was the direct cause")
+# What faulthandler adds would crowd out the Python stack. It stays in the rank's own output.
+_NATIVE = ("Extension modules: ", "Current thread's C stack trace", '  Binary file "')
 _DECORATION = r"\x1b\[[0-9;?]*[A-Za-z]|(?m:^\[rank\d+\]: ?)"
 _TIMESTAMP = r"\d+-\d\d-\d\d|\d+:\d\d:\d\d[.,]?\d*"
 _MOST_LINES = 40
@@ -87,7 +89,7 @@ def _lines_after_error(lines: list[str]) -> int:
 
 
 def _shortened(lines: list[str]) -> str:
-    lines = [line for line in lines if not line.startswith("Extension modules: ")]
+    lines = [line for line in lines if not line.startswith(_NATIVE)]
     if len(lines) > _MOST_LINES:
         cut = len(lines) - _MOST_LINES
         lines = [*lines[:10], f"  ... {cut} lines left out ...", *lines[10 + cut :]]

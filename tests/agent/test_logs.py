@@ -212,7 +212,7 @@ def test_breakpoint_has_line_editing_on_the_chosen_rank(box):
         terminal.type("value * 2\x01p \n")  # Ctrl-A moves to the start of the line
         terminal.expect("2002")
         terminal.expect("(Pdb) ")
-        terminal.type("\x1b[A + 1\n")  # and the up arrow brings it back
+        terminal.type("\x10 + 1\n")  # and Ctrl-P brings it back
         terminal.expect("2003")
         terminal.expect("(Pdb) ")
         terminal.type("c\n")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from nodelaunch.host.memory import read_memory
+from nodelaunch.report.lastwords import last_words
 
 from harness import need, need_root, need_torch, until, world_info
 from machines import put
@@ -67,6 +68,14 @@ def test_abort_after_the_scripts_end_is_told_from_one_within_it(box, has_ended):
     assert job.status == 134
     assert ("destroy_process_group()" in job.report) == has_ended
     assert ("Native code aborted" in job.report) != has_ended
+
+
+def test_c_stack_of_a_newer_python_leaves_the_python_stack_whole():
+    ours = [f'  File "train.py", line {n} in f' for n in range(30)]
+    native = ["Current thread's C stack trace (most recent call first):"]
+    native += ['  Binary file "/lib/libc.so.6", at +0x3c050 [0x7f87b11da050]'] * 32
+    crash = ["Fatal Python error: Segmentation fault", "", "Current thread 0x7f:", *ours]
+    assert last_words("\n".join([*crash, "", *native]).encode()).text.splitlines() == crash
 
 
 def test_error_json_is_used_when_stderr_has_nothing(box):
