@@ -144,7 +144,7 @@ def test_flag_reference_is_in_step_with_the_parser():
 def test_flags_in_the_text_exist():
     ours = {flag for kind in (Spec, *FLAGS.values()) for flag in kind.spellings()}
     # Other programs' flags have no underscore, or stand here.
-    excused = {"--a_b", "--local_rank", "--multi_gpu", "--num_processes"}
+    excused = {"--a_b", "--local_rank", "--multi_gpu", "--num_processes", "--print_completion"}
     for page, text in PAGES.items():
         assert set(re.findall(r"--[a-z]+_[a-z_]+", text)) <= ours | excused, page
 
