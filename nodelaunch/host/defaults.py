@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TypeVar
 
 from nodelaunch.config import defaults
@@ -25,7 +25,13 @@ _NAMES_OUR_TABLE = (
 )
 
 
-def apply_defaults(options: T, environ: Mapping[str, str], reads_torchrun: bool = True) -> T:
+def apply_defaults(
+    options: T,
+    environ: Mapping[str, str],
+    reads_torchrun: bool = True,
+    left_out: Collection[str] = (),
+) -> T:
+    """The flags in `left_out` get no default."""
     kind, is_launch = type(options), isinstance(options, Spec)
     is_nested = is_launch and is_inside_rank(environ)
     own, in_file = list[Default](), list[Default]()
@@ -37,7 +43,7 @@ def apply_defaults(options: T, environ: Mapping[str, str], reads_torchrun: bool 
     of_torchrun = defaults.from_torchrun_variables(kind, environ) if reads_torchrun else []
     if "world_info" in options.given:  # an operator's PET_NNODES and the like would contradict it
         of_torchrun = [default for default in of_torchrun if not default.origin.startswith("PET_")]
-    sources = [own, of_torchrun, in_file]
+    sources = [[d for d in each if d.name not in left_out] for each in (own, of_torchrun, in_file)]
     if is_nested:
         sources = [[d for d in source if Spec.is_inherited(d.name)] for source in sources]
     return expand_home(defaults.with_defaults(options, *sources))

@@ -76,14 +76,15 @@ def _submit(
     for name in flags.keys() & _OF_THE_COMMAND:
         raise LaunchError(f"submit has no flag {quoted(name)}; see nodelaunch submit --help")
     words = [os.fspath(script), *map(str, args)]
-    # Here False leaves a flag out, and True is 1 for one that needs a value.
+    # Here False leaves a flag out, its default too, and True is 1 for one that needs a value.
     needs_value = {name for name, option in SubmitSpec.declared().items() if not option.bare}
     values = {
         name: None if value is False else 1 if value is True and name in needs_value else value
         for name, value in flags.items()
     }
     spec = SubmitSpec.from_values(values, words)
-    spec, roles = complete(spec, os.environ)
+    left_out = [name for name, value in flags.items() if value is False]
+    spec, roles = complete(spec, os.environ, left_out)
     if spec.dry_run:
         raise LaunchError(f"{spec.spelled('dry_run')} forbids submitting a job; remove it")
     record = submit_job(spec, roles, os.environ)

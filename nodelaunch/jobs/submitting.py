@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import nodelaunch
 from nodelaunch.config.jobfile import parse_job_file
@@ -109,7 +109,9 @@ def _site(spec: SubmitSpec) -> Site:
     return Site(os.getcwd(), sys.executable, os.path.dirname(nodelaunch.__file__), folder)
 
 
-def complete(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, list[Role]]:
+def complete(
+    spec: SubmitSpec, environ: Mapping[str, str], left_out: Collection[str] = ()
+) -> tuple[SubmitSpec, list[Role]]:
     """With what its job file and the defaults add, and that file's roles."""
     roles: list[Role] = []
     if spec.is_job_file:
@@ -123,7 +125,7 @@ def complete(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, 
             flags[name] = [*flags.get(name, ()), *texts]
         spec = SubmitSpec(flags, spec.words, origins)
     # The agents will read the PET_ variables for themselves.
-    spec = apply_defaults(spec, environ, reads_torchrun=False)
+    spec = apply_defaults(spec, environ, reads_torchrun=False, left_out=left_out)
     spec.check()
     if not roles:
         if spec.only:

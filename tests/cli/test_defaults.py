@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,18 @@ def test_submitted_job_has_the_defaults_of_its_submission(box, project):
     script = box.run("submit", "--script_only", "job.toml").out
     assert all(word in script for word in ("--partition=b", "--time=1:00", "--max_restarts=4"))
     assert not parse(Spec, ["x.py"], {"NODELAUNCH_WARNING": ""}).given
+
+
+def test_false_from_python_overrules_a_default(box, project, slurm_cluster):
+    project("exclusive = true\npartition = 'absent'\ntime = '1:00'")
+    program = box.write(
+        "submit.py",
+        "import nodelaunch as nl\nnl.wait(nl.submit('train.py', exclusive=False, partition=False))",
+    )
+    box.script("")
+    assert box.spawn([*slurm_cluster.on("login"), sys.executable, program]).wait() == 0
+    (script,) = (path.read_text() for path in box.path.glob("nodelaunch-jobs/*/job.sbatch"))
+    assert "--time=1:00" in script and not re.search("--exclusive|--partition", script)
 
 
 def test_other_commands_take_defaults_too(box):
