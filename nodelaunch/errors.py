@@ -15,6 +15,13 @@ class LaunchError(Exception):
         self.status = status
 
 
+class SnapshotError(LaunchError):
+    """A save or a load is refused, and would be again. A rank that dies of it is not restarted."""
+
+    def __init__(self, message: str, status: int = LAUNCH_FAILED) -> None:
+        super().__init__(message, status)
+
+
 class RankError(LaunchError):
     """A job that launch() has started has failed. The message is the report of its first cause."""
 

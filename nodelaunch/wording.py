@@ -13,6 +13,11 @@ def quoted(value: object, limit: int = 60) -> str:
     return f'"{printable(text)}"'
 
 
+def plain_name(name: str) -> str:
+    """Fit for a file's name."""
+    return "".join(c if c.isascii() and (c.isalnum() or c in "._") else "-" for c in name)[:40]
+
+
 def counted(number: int, noun: str) -> str:
     ending = "es" if noun.endswith("s") else "s"
     return f"{number:,} {noun}{'' if number == 1 else ending}"

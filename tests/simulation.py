@@ -5,8 +5,10 @@ is broken.
 """
 
 import heapq
+import inspect
 import itertools
 import random
+import textwrap
 from typing import NamedTuple
 
 from nodelaunch.config.spec import Spec
@@ -56,11 +58,20 @@ def make_scenario(choose):
     return Scenario(least, most, nodes, *terms, tuple(faults), choose(0, 1 << 30))
 
 
+def remove_guard(monkeypatch, function, old, new):
+    """Replace some of a function's text, for every caller."""
+    source, defined = textwrap.dedent(inspect.getsource(function)), {}
+    assert old in source
+    source = "from __future__ import annotations\n" + source.replace(old, new)
+    exec(source, function.__globals__, defined)
+    monkeypatch.setattr(function, "__code__", defined[function.__name__].__code__)
+
+
 class Term:
     def __init__(self, sim, number, predecessor):
         self.number, self.summary, self.paused_until = number, sim.summary, 0
         self.skew = sim.chance.uniform(-1000, 1000)
-        clocks = (sim.now + self.skew,) * 2
+        clocks = (sim.now + self.skew, sim.epoch + sim.now + self.skew)
         self.coordinator = Coordinator(
             sim.spec, sim.rendezvous, *clocks, number, sim.summary, predecessor
         )
@@ -191,9 +202,11 @@ class Node:
 
 
 class Simulation:
+    node_class, epoch = Node, 0
+
     def __init__(self, scenario):
         self.scenario, self.chance = scenario, random.Random(scenario.seed)
-        self.spec = spec_for(scenario.least, scenario.most, scenario.restarts)
+        self.spec = self.spec_for(scenario)
         agents = scenario.nodes if scenario.is_closed else None
         self.rendezvous = Rendezvous(
             scenario.least, scenario.most, agents, True, 1, 5, 10, 40, 20, 2
@@ -205,10 +218,14 @@ class Simulation:
         self.counted, self.finishes = set(), set()
         self.terms, self.nodes = [], []
         self.take_over(None)
-        self.nodes += [Node(self, number) for number in range(scenario.nodes)]
+        self.nodes += [self.node_class(self, number) for number in range(scenario.nodes)]
         self.terms[0].node = None if scenario.is_closed else self.nodes[0]
         for fault in scenario.faults:
             self.after(fault.time, self.inject, fault)
+
+    def spec_for(self, scenario):
+        flags = {"nnodes": f"{scenario.least}:{scenario.most}", "max_restarts": scenario.restarts}
+        return Spec().replace(**flags, hang_timeout=HANG_TIMEOUT, grow_cooldown=5)
 
     def run(self):
         while any(node.is_alive for node in self.nodes):
@@ -232,6 +249,7 @@ class Simulation:
             return self.after(term.paused_until - self.now, self.handle, term, events)
         for event in events if term.is_alive else ():
             for decision in term.coordinator.handle(event, self.now + term.skew):
+                self.observe(decision)
                 if isinstance(decision, do.Summary):  # as transport/leader.py does it
                     if term is not self.terms[-1]:
                         term.is_alive = False
@@ -242,6 +260,9 @@ class Simulation:
                         if node.term is term and decision.agent in ("", node.name):
                             self.transmit(node.receive, decision)
         return None
+
+    def observe(self, decision):
+        pass
 
     def tick(self, term):
         if term.node and not term.node.is_alive and not term.coordinator.finish:
@@ -340,11 +361,3 @@ class Simulation:
             assert failed_at <= heard[0][0] + self.scenario.delay + pauses, (
                 "a later failure was blamed"
             )
-
-
-_SPECS = {}
-
-
-def spec_for(least, most, restarts):
-    flags = {"nnodes": f"{least}:{most}", "max_restarts": restarts, "hang_timeout": HANG_TIMEOUT}
-    return _SPECS.setdefault((least, most, restarts), Spec().replace(**flags, grow_cooldown=5))

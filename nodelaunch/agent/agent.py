@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -26,7 +27,18 @@ from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Stack
 from nodelaunch.protocol.operating import Answer, Asked, News, Survey
-from nodelaunch.protocol.snapshots import SOCKET, Commit, Resume, Saved
+from nodelaunch.protocol.snapshots import (
+    SOCKET,
+    Account,
+    Baseline,
+    Commit,
+    Offered,
+    Prune,
+    Resume,
+    Saved,
+    WantsToLeave,
+    Written,
+)
 from nodelaunch.report import text
 from nodelaunch.report.hang import needs_records
 from nodelaunch.report.hosts import describe_fault
@@ -43,6 +55,7 @@ if TYPE_CHECKING:
 
 _CHECKUP_WAIT = 2.0  # for the cause's sake. A slower answer comes with Ready
 _RECORDS_WAIT = 10.0
+_WRITE_ALONE_AFTER = 3.0  # a scheduler gives a stopped job only seconds, coordinator or not
 
 
 class Agent:
@@ -52,10 +65,10 @@ class Agent:
         name = job.driver.token if job.driver and self._has_driver else job.id
         self.state = AgentState(name, job.rendezvous)
         self._journal = Journal(job.log_folder, runtime.writer, job.machine.environ)
-        self._narrator = Narrator(job.spec)
+        self._narrator = Narrator(job.spec, job.typed)
         self._attempt: LocalAttempt | None = None
         self._holder: SnapshotHolder | None = None  # once a rank has asked for snapshots
-        self._world, self._origin = job.world, 0  # of the latest attempt
+        self._world, self._baseline = job.world, Baseline()  # of the latest attempt
         self._meter: ProgressMeter | None = None
         self._last: Outcome | None = None  # of the last attempt that ran here
         self._unsettled: Outcome | None = None  # the same, until the coordinator gives its cause
@@ -76,7 +89,6 @@ class Agent:
         joined = on.Joined(world.host, node_rank, ranks, limits, first_rank=world.first_rank)
         self._send(joined._replace(versions=text.describe_versions(job.machine)))
         self._signals.listen(self._leave, self._forward)
-        listen(job.state_folder, SOCKET, runtime.loop, self._on_snapshot_line)
         if job.driver or job.store or job.spec.watches_for_hangs or self._operations.is_watched:
             self._start_beating()
         elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
@@ -85,14 +97,16 @@ class Agent:
             from nodelaunch.monitors.stackrequests import take_requests
 
             take_requests(job.state_folder, runtime.loop, lambda: self._send(on.StacksAsked()))
+        is_orderly = False
         try:
             self._take_part(standbys := self._keep_standbys())
             standbys.close()
+            is_orderly = True
         except LaunchError as error:
             self._give_up(str(error), error.status)
         except OSError as error:
             self._give_up(f"cannot go on: {error}")
-        return self._exit()
+        return self._exit(self._hand_over_snapshots(is_orderly))
 
     def _keep_standbys(self) -> ColdStarts:
         if not (self._job.spec.wants_standbys or self._job.spec.preload):
@@ -175,6 +189,7 @@ class Agent:
 
     def _run_attempt(self, standbys: ColdStarts, start: do.Start) -> None:
         job, runtime, number = self._job, self._runtime, self.state.attempt
+        self._prepare_snapshots(start.baseline)
         plan = job.plan(number, start.restarts, start.place)
         self._send(on.Started(number))
         self._announce(plan)
@@ -182,9 +197,9 @@ class Agent:
         self._attempt = attempt = LocalAttempt(
             job, runtime, self._journal, standbys, plan, lambda: self._interruption(number)
         )
-        self._world, self._origin = plan.world, start.origin
+        self._world = plan.world
         if self._holder:
-            self._holder.begin_attempt(number, start.origin, plan.world, attempt.ranks)
+            self._holder.begin_attempt(number, self._baseline, plan.world, attempt.ranks)
         attempt.start()
         self._meter = meter = ProgressMeter(job, runtime, number, attempt.ranks)
         own = attempt.await_end(self._last)
@@ -205,9 +220,6 @@ class Agent:
         job.forget_attempt(plan)
         if self._holder:
             self._holder.end_attempt()
-            stop = self.state.stop
-            if self._signals.stop or (stop and stop.ranks_may_move):
-                self._holder.flush(only_sharded=True)  # the next attempt's nodes will need them
         if outcome.survivors:
             runtime.console.error(text.describe_survivors(outcome.survivors))
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
@@ -270,16 +282,79 @@ class Agent:
             self._journal.attempt_ended(self._unsettled._replace(cause=cause))
         self._unsettled = None
 
+    # Snapshots
+
+    def _prepare_snapshots(self, baseline: Baseline) -> None:
+        job, self._baseline = self._job, baseline
+        if job.spec.snapshot_dir and not job.snapshot_folders.job:
+            job.snapshot_folders.claim(f"{baseline.job:x}")
+        if job.state_folder and not os.path.exists(f"{job.state_folder}/{SOCKET}"):
+            job.restore_state_folder()
+            listen(job.state_folder, SOCKET, self._runtime.loop, self._on_snapshot_line)
+
+    def _on_snapshot_line(self, line: socket.socket) -> None:
+        from nodelaunch.agent.snapshots import SnapshotHolder
+
+        if not self._holder and self._attempt:
+            agent, ranks = self.state.agent, self._attempt.ranks
+            self._holder = SnapshotHolder(
+                self._job, self._runtime, self._journal, agent, self._send
+            )
+            self._holder.begin_attempt(self._done_with, self._baseline, self._world, ranks)
+        if self._holder:
+            self._holder.accept(line)
+
+    def _note_resume(self, resume: Resume) -> None:
+        copy = resume.snapshot.copy
+        if resume.baseline and resume.baseline != self._baseline and (copy or resume.lost):
+            self._baseline = resume.baseline
+            fields = {"source": resume.whence, "steps_lost": resume.lost}
+            self._journal.note(
+                "resume", attempt=self._done_with, step=copy.step if copy else None, **fields
+            )
+        self._tell_once_for_all(self._narrator.resumed(resume))
+
+    def _tell_once_for_all(self, notices: Iterable[do.Notice]) -> None:
+        self._tell(notices, speaker="another" if self._world.node_rank else "")
+
+    def _hand_over_snapshots(self, is_orderly: bool) -> Account:
+        """Stay until the job's state is on disk, or the user has lost patience. The coordinator
+        sees to that if it can be reached, and if this agent has told it of its ranks' end.
+        """
+        state, holder, loop = self.state, self._holder, self._runtime.loop
+
+        def is_settled() -> bool:
+            is_alone = state.is_cut_off or self._link.is_broken or not is_orderly
+            return bool(state.finish or state.may_leave or is_alone or self._signals.hurry)
+
+        if holder and holder.holds_state and not is_settled():
+            self._send(WantsToLeave())
+            while not is_settled():
+                if self._is_called():
+                    self._done_with = state.attempt
+                    self._send(on.Stopped(state.attempt))
+                heard = loop.run_until(
+                    lambda: is_settled() or self._is_called(), _WRITE_ALONE_AFTER
+                )
+                if not (heard or holder.is_busy) and state.silence >= _WRITE_ALONE_AFTER:
+                    holder.write_alone(with_unconfirmed=False)
+        verdict = state.finish or state.may_leave
+        if holder and not verdict:
+            holder.write_alone(with_unconfirmed=True)
+        if holder:
+            loop.run_until(lambda: not holder.is_busy or self._signals.hurry)
+        if verdict:
+            return verdict.account
+        return holder.own_account() if holder else Account()
+
     # The end
 
     def _give_up(self, why: str, status: int = LAUNCH_FAILED) -> None:
         self._signals.end_job(Cause.now("launch", status, why))
 
-    def _exit(self) -> int:
-        if self._holder:
-            self._holder.flush()
+    def _exit(self, account: Account) -> int:
         job, runtime, agreed = self._job, self._runtime, self.state.finish
-        finish = self._verdict()
+        finish = self._verdict()._replace(account=account)
         self._settle(finish.last)
         for node in finish.dropped:
             if node.agent == self.state.agent and job.is_submitted:
@@ -330,7 +405,9 @@ class Agent:
     # At any time
 
     def _send(self, event: on.AgentEvent) -> None:
-        if self._job.has_peers and not isinstance(event, on.Beat | on.Joined | Saved):
+        if self._job.has_peers and not isinstance(
+            event, on.Beat | on.Joined | Saved | Offered | Written
+        ):
             event = redact_fields(event, self._job.machine.environ)
         self._link.send(self.state.report(event))
 
@@ -395,14 +472,22 @@ class Agent:
                 self._operations.answer(order.command)
             case do.Alert():
                 self._on_alert(order.command)
-            case Resume() | Commit() if self._holder and order.attempt == self._done_with:
+            case Commit() if not self._holder:
+                self._baseline = self._baseline._replace(commit=order.command)
+            case Commit() if self._holder:
                 self._holder.obey(order.command)
-                if isinstance(order.command, Resume):
-                    self._note_resume(order.command)
+            case Resume() if self._holder and order.attempt == self._done_with:
+                self._holder.obey(order.command)
+                self._note_resume(order.command)
+            case Prune() if self._holder:
+                self._holder.obey(order.command)
+                self._tell_once_for_all(self._narrator.written(order.command))
 
     def _on_alert(self, alert: do.Alert) -> None:
         job, event = self._job, alert.event
         fields = {"rank": alert.rank, "host": alert.host, "summary": alert.text}
+        if alert.from_step is not None:
+            fields |= {"from_step": alert.from_step, "to_step": alert.to_step}
         self._journal.note(event, attempt=self.state.attempt, **fields)
         self._tell([do.Notice("warning", alert.text)], alert.speaker)
         if event.startswith("node_") and alert.agent == self.state.agent and job.is_submitted:
@@ -410,24 +495,6 @@ class Agent:
             from nodelaunch.agent.exclusion import mark_this_node
 
             mark_this_node(self._runtime.writer, job.machine.environ, why)
-
-    def _note_resume(self, resume: Resume) -> None:
-        if notices := list(self._narrator.resumed(resume)):
-            step = resume.copy.step if resume.copy else None
-            fields = {"step": step, "source": resume.whence, "steps_lost": resume.lost}
-            self._journal.note("resume", attempt=self._done_with, **fields)
-            self._tell(notices, speaker="another" if self._world.node_rank else "")
-
-    def _on_snapshot_line(self, line: socket.socket) -> None:
-        from nodelaunch.agent.snapshots import SnapshotHolder
-
-        if not self._holder and self._attempt:
-            self._holder = SnapshotHolder(self._job, self._runtime, self._journal, self._send)
-            self._holder.begin_attempt(
-                self._done_with, self._origin, self._world, self._attempt.ranks
-            )
-        if self._holder:
-            self._holder.accept(line)
 
     def _leave(self, cause: Cause) -> None:
         if self._holder:

@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.config.values import OWN_PID
@@ -42,6 +42,9 @@ from nodelaunch.system.kernel import tag_descendants
 from nodelaunch.system.ports import PortClaim
 from nodelaunch.wording import counted
 
+if TYPE_CHECKING:
+    from nodelaunch.agent.snapshotfolders import SnapshotFolders
+
 _FEWEST_FILES = 24
 
 
@@ -52,6 +55,7 @@ class DriverInfo(NamedTuple):
     token: str  # this agent's name there
     lost_timeout: float
     coordinates: bool  # or else it only watches, and the coordinator is at the store
+    task: str = ""  # of the Slurm array that the driver runs in
 
 
 class NodeJob:
@@ -84,6 +88,7 @@ class NodeJob:
             self.warnings.append(
                 "--hang_timeout sees only this agent's ranks: they must print, or call heartbeat()"
             )
+        self.typed: Spec | None = None  # the user's own command line, if this agent is all of it
         self._ports = PortClaim()
         self.undo = contextlib.ExitStack()
         self._stamped = 0
@@ -115,6 +120,14 @@ class NodeJob:
         """Whether requests come through its state folder."""
         return not (self.owned_folder or (self.driver and self.driver.coordinates))
 
+    @functools.cached_property
+    def snapshot_folders(self) -> "SnapshotFolders":
+        from nodelaunch.agent.snapshotfolders import SnapshotFolders
+
+        environ = self.machine.environ
+        task = self.driver.task if self.driver else environ.get("SLURM_ARRAY_TASK_ID", "")
+        return SnapshotFolders(self.spec, environ, task, self.job_folder)
+
     def plan(self, number: int = 0, restarts: int = 0, place: Place | None = None) -> Plan:
         """Attempt `number`. With no `place` from the coordinator, it claims a port anew."""
         self._stamped = max(self._stamped + bool(number), int(time.time()))  # a new one each time
@@ -125,7 +138,13 @@ class NodeJob:
         else:
             world = self._with_port(self.world)
         attempt = AttemptInfo(
-            self.run_id, self.state_folder, self.log_folder, stamp, number, restarts
+            self.run_id,
+            self.state_folder,
+            self.log_folder,
+            stamp,
+            number,
+            restarts,
+            bool(self.job_folder),
         )
         return make_plan(self.spec, self.machine, world, attempt)
 
@@ -168,8 +187,8 @@ class NodeJob:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
         if spec.metrics_file and not (self.driver and self.driver.coordinates):
             check_metrics_file(spec.metrics_file)
-        if spec.snapshot_dir:
-            make_log_folder(spec.snapshot_dir, "--snapshot_dir")
+        if spec.names_snapshots:
+            self._claim_snapshot_folder()
         if self.log_folder:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")
             os.mkdir(self.log_folder, 0o777 if spec.log_dir or self.job_folder else 0o700)
@@ -182,6 +201,23 @@ class NodeJob:
                 "heartbeats and clean will not work; name another folder in NODELAUNCH_STATE_DIR"
             )
             self.state_folder = ""
+
+    def _claim_snapshot_folder(self) -> None:
+        """Agents that meet at a store do not know their job yet, and claim it at their first start.
+        A requeue is the same job, as a lost node may keep its lock on a network file system.
+        """
+        if self.is_submitted:
+            self.snapshot_folders.claim(f"slurm {self.machine.environ.get('SLURM_JOB_ID')}")
+        elif self.store:
+            self.snapshot_folders.check()
+        else:
+            self.snapshot_folders.claim(self.driver.id if self.driver else self.id)
+
+    def restore_state_folder(self) -> None:
+        """A cleaner of temporary files may have removed it."""
+        if self.state_folder and not os.path.isdir(self.state_folder):
+            with contextlib.suppress(OSError):
+                make_state_folder(self.state_folder)
 
     def _choose_rendezvous(self) -> tuple[Rendezvous, StoreSpec | None]:
         spec, world, environ = self.spec, self.world, self.machine.environ

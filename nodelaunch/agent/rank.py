@@ -37,6 +37,7 @@ class Rank:
         self.end: RankEnd | None = None
         self.sent: set[int] = set()  # the signals that we sent to stop it
         self.saved_at = 0.0  # a snapshot
+        self._waited_for_disk_at = 0.0
         self.saves: list[Mark] = []  # the first and the last
 
     @property
@@ -106,6 +107,9 @@ class Rank:
         if step is not None:
             self.saves = [*self.saves[:1], Mark(self.saved_at, step)]
 
+    def note_wait_for_disk(self) -> None:
+        self._waited_for_disk_at = time.monotonic()
+
     def sample(self) -> Sample:
         try:
             with open(f"{self.plan.state_file}.sample", "rb") as file:
@@ -118,10 +122,11 @@ class Rank:
         return self.last_beat() or max(self.sample().finished_at, *signs)
 
     def excused_at(self) -> float:
-        """When it last waited for a slow reader, or for a person at a debugger's prompt."""
+        """When it last waited for a slow reader, a snapshot's write, or a person in a debugger."""
         out, err = self.streams
         prompted = any(prompt in out.tail[-200:] for prompt in (b"(Pdb) ", b"ipdb> "))
-        return max(out.held_at, err.held_at, out.written_at if prompted else 0)
+        waits = (out.held_at, err.held_at, self._waited_for_disk_at)
+        return max(*waits, out.written_at if prompted else 0)
 
     def _recorded_error(self) -> dict[str, Any]:
         """What torch's @record has written stands in for the rank's stderr."""

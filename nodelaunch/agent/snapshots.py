@@ -1,89 +1,101 @@
-"""Holds two memory files for each rank, and lends them out. It sees bytes, and never tensors."""
+"""Holds the ranks' snapshots in memory files, and lends those out. It sees bytes, never tensors.
+
+control/slots.py decides which file is lent, and this gives it memory, sockets and time.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.rank import Rank
-from nodelaunch.agent.snapshotdrain import Drain, Slot
+from nodelaunch.agent.snapshotwriter import Result, SnapshotWriter
+from nodelaunch.control.slots import Reply, Slot, Slots, Task
 from nodelaunch.host.memory import read_headroom
+from nodelaunch.plan.names import WARNING_TIME
 from nodelaunch.plan.world import World
 from nodelaunch.protocol import snapshots as m
 from nodelaunch.protocol.codec import Decoder, encode
+from nodelaunch.protocol.events import OfSnapshots
 from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.kernel import nameless_file
+from nodelaunch.system.loop import Timer
 from nodelaunch.wording import amount
 
 _PATIENCE = 10.0  # of a save, for the other ranks to finish the one before
-_URGENT_FOR = 60.0
+_EXPLAIN_AFTER = 2.0  # a write that the job waits for
 _PAGE = 1 << 16
 
 
 class SnapshotHolder:
-    """Lasts for the job. One of a rank's slots always has the newest complete snapshot."""
+    """Lasts for the job."""
 
     def __init__(
         self,
         job: NodeJob,
         runtime: Runtime,
         journal: Journal,
-        send: Callable[[m.Offered | m.Saved], object],
+        agent: str,
+        send: Callable[[OfSnapshots], object],
     ) -> None:
-        self._job, self._runtime, self._send, self._decoder = job, runtime, send, Decoder(m)
-        self._slots = [(Slot(), Slot()) for _ in range(job.world.local_size)]
-        self._drain = Drain(job, runtime, journal, self._grant_saves)
-        self._kept: m.Copy | None = None  # the newest that is known to be complete
+        self._job, self._runtime, self._journal, self._send = job, runtime, journal, send
+        self._folders, self._decoder = job.snapshot_folders, Decoder(m)
+        self._slots = Slots(agent, job.world.local_size, self._folders.is_lasting, self._has_room)
+        self._writer = SnapshotWriter(runtime, job.machine.environ)
+        self._fds: defaultdict[Slot, int] = defaultdict(nameless_file)
+        self._loaded_sizes: dict[int, int] = {}  # by local rank, as are the next two
+        self._askers: dict[int, socket.socket] = {}
+        self._timers: dict[int, Timer] = {}
         self._lines: set[socket.socket] = set()
-        self._is_impatient, self._urgent_until = False, 0.0
+        self._impatient_at: m.Copy | None = None  # the complete one when a save last gave up
+        self._pruned, self._said = 0, set[str]()
+        self._own_writes: dict[m.Copy, str] = {}  # with no coordinator; each with its problem
 
-    def begin_attempt(self, number: int, origin: int, world: World, ranks: Sequence[Rank]) -> None:
-        self._origin, self._world, self._ranks = origin, world, ranks
-        self._saved, self._commit, self._turn = m.Saved(number), m.Commit(), 0
-        self._offers: dict[socket.socket, m.Offer] = {}
-        self._waiting: dict[socket.socket, m.Begin] = {}
-        self._filling: dict[int, tuple[Slot, m.Copy]] = {}  # by local rank, as are the next two
-        self._begun: dict[int, int] = {}
-        self._held: dict[int, m.Copy] = {}
-        self._resumed = -1
+    def begin_attempt(
+        self, number: int, baseline: m.Baseline, world: World, ranks: Sequence[Rank]
+    ) -> None:
+        self._world, self._ranks = world, ranks
+        self._folders.settle(baseline.job)
+        self._slots.begin_attempt(number, world.first_rank, world.size, baseline)
+        self._act()
 
     def end_attempt(self) -> None:
         for line in list(self._lines):
             self._on_readable(line)
             self._close(line)
+        self._slots.end_attempt()
+        self._act()
 
     def accept(self, line: socket.socket) -> None:
-        world, problem = self._job.world, ""
-        if world.size > len(world.local_ranks) and not self._job.has_peers:
-            problem = "its agents have no common coordinator; add --max_restarts or --snapshot_dir"
+        folders, problem = self._folders, ""
+        if self._job.is_partial:
+            problem = "the agents have no common coordinator; add --max_restarts or --snapshot_dir"
         line.setblocking(False)
         self._lines.add(line)
         self._runtime.loop.watch(line.fileno(), lambda: self._on_readable(line))
-        self._answer(line, m.Welcome(self._drain.folder, problem))
+        self._answer(line, m.Welcome(folders.path, folders.source, self._world.local_size, problem))
 
-    def obey(self, command: m.Resume | m.Commit) -> None:
+    def obey(self, command: m.Resume | m.Commit | m.Prune) -> None:
         if isinstance(command, m.Commit):
-            self._on_commit(command)
-        elif command.turn == self._turn and self._offers:
-            self._on_resume(command)
+            self._slots.on_commit(command)
+        elif isinstance(command, m.Resume):
+            self._slots.on_resume(command)
+        elif command.serial > self._pruned:
+            self._pruned, keep = command.serial, self._job.spec.snapshot_keep
+            order = m.PruneOrder(self._folders.path, command.copy, command.used_by, keep)
+            self._writer.submit(order, lambda _: None)  # the next one will try again
+        self._act()
 
     def hurry(self) -> None:
         """The job is warned or stopped, so the newest snapshot should go to disk."""
-        self._urgent_until = time.monotonic() + _URGENT_FOR
-        if self._kept and self._kept.origin != self._origin:  # this attempt has completed none
-            self._write(self._kept, writers=1)
-        self._report(urgency=self._saved.urgency + 1)
-
-    def flush(self, only_sharded: bool = False) -> None:
-        """Another node may know of a newer complete one than we do, so any newer goes too."""
-        for copy in sorted({slot.copy for slots in self._slots for slot in slots if slot.copy}):
-            if (not self._kept or copy >= self._kept) and (copy.world or not only_sharded):
-                self._write(copy, writers=2)  # the first node may be lost
-                self._drain.wait()
+        self._slots.hurry()
+        self._act()
 
     # What ranks ask
 
@@ -97,183 +109,61 @@ class SnapshotHolder:
                 self._close(line)
                 return
             match request:
-                case m.Offer():
-                    self._on_offer(line, request)
-                case m.Begin():
-                    self._on_begin(line, request)
-                case m.Reserve(local_rank, size):
-                    self._answer(line, m.Grant(problem=self._reserve(local_rank, size)))
-                case m.End(local_rank, is_whole):
-                    self._on_end(local_rank, is_whole)
+                case m.Offer(local_rank):
+                    self._askers[local_rank], folders = line, self._folders
+                    own = folders.path if folders.is_lasting else ""
+                    self._slots.on_offer(request, own, folders.source)
+                case m.Begin(local_rank, step):
+                    self._askers[local_rank] = line
+                    self._note_progress(local_rank, step)
+                    self._slots.on_begin(request)
+                    self._watch_wait(local_rank, waited=0)
+                case m.Reserve():
+                    self._answer(line, m.Grant(problem=self._reserve(request)))
+                case m.End(local_rank):
+                    self._note_progress(local_rank)
+                    self._slots.on_end(request)
+                case m.Skipped(local_rank, why):
+                    self._slots.skip(local_rank, why)
+                case m.Caution(text):
+                    self._warn_once(text)
+            self._act()
 
-    def _on_begin(self, line: socket.socket, begin: m.Begin) -> None:
-        local_rank, step, is_replicated = begin
-        self._note_progress(local_rank, step)
-        if step < (last := self._begun.get(local_rank, self._resumed)):
-            problem = f"snapshot.save got step {step} after step {last}; its steps must rise"
-            self._answer(line, m.Grant(problem=problem))
-        elif step == last or (is_replicated and local_rank):
-            self._answer(line, m.Grant())
-        else:
-            self._waiting[line] = begin
-            self._grant_saves()
-            if line in self._waiting:
-                patience = 0 if self._is_impatient else _PATIENCE
-                self._runtime.loop.after(patience, lambda: self._stop_waiting(line, begin))
-
-    def _grant_saves(self) -> None:
-        while line := next(filter(self._may_save, self._waiting), None):  # a report may change it
-            local_rank, step, is_replicated = self._waiting.pop(line)
-            slot = self._free_slot(local_rank) if step > self._commit.void else None
-            self._begun[local_rank] = step
-            self._held.pop(local_rank, None)
-            if slot:
-                world = 0 if is_replicated else self._world.size
-                self._fill(line, local_rank, slot, m.Copy(self._origin, step, world), m.Grant())
-            else:  # the other slot is on its way to disk
-                self._answer(line, m.Grant())
-            self._report(furthest=step, void=step - bool(slot))
-
-    def _may_save(self, line: socket.socket) -> bool:
-        """A rank's last snapshot may be the newest complete one, until the coordinator has said."""
-        last = self._held.get(local_rank := self._waiting[line].local_rank)
-        if time.monotonic() < self._urgent_until and not self._free_slot(local_rank):
-            return False  # it may be the script's last, so it waits for the disk
-        return not last or last.step <= max(self._commit.complete, self._commit.void)
-
-    def _stop_waiting(self, line: socket.socket, begin: m.Begin) -> None:
-        if self._waiting.get(line) is begin:
-            del self._waiting[line]
-            self._begun[begin.local_rank] = begin.step
-            self._answer(line, m.Grant())
-            self._report(furthest=begin.step, void=begin.step)
-            if not self._is_impatient:
-                self._runtime.console.warning(
-                    f"the snapshot of step {begin.step} is skipped, as the one before is not "
-                    f"done after {_PATIENCE:g} s; every rank must save the same steps"
-                )
-            self._is_impatient = True
-
-    def _on_end(self, local_rank: int, is_whole: bool) -> None:
-        self._note_progress(local_rank)
-        if local_rank not in self._filling:
-            return
-        slot, copy = self._filling.pop(local_rank)
-        slot.copy, slot.rank = copy if is_whole else None, self._world.first_rank + local_rank
-        if self._begun.get(local_rank) != copy.step or copy.origin != self._origin:
-            return  # it was loaded
-        if is_whole:
-            self._held[local_rank] = copy
-        if copy in self._in_memory():
-            self._report(held=copy.step)
-        elif not is_whole:
-            self._report(void=copy.step)
-
-    def _reserve(self, local_rank: int, size: int) -> str:
-        """For both slots, so that what will not fit fails at the first save."""
-        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE  # the skeleton varies
-        own = self._slots[local_rank]
-        needed = sum(max(size - slot.size, 0) for slot in own)
-        promised = sum(slot.untouched for slots in self._slots for slot in slots)
-        free = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", "")) - promised
-        if needed > free:
-            return (
-                f"this rank's snapshots need {amount(needed)} more memory, for two copies of "
-                f"{amount(size)}, and {self._world.host} has {amount(max(free, 0))} free beyond "
-                "its reserve; save less, give the job more memory, or if every rank has the same "
-                "state, pass replicated=True"
+    def _watch_wait(self, local_rank: int, waited: float) -> None:
+        """Each second while a save has had no reply."""
+        slots = self._slots
+        awaited = slots.waits_for(local_rank)
+        if awaited == "disk":
+            self._warn_once(
+                f"saves wait while a snapshot is written to disk, as {self._world.host} has too "
+                "little memory for a third copy"
             )
-        for slot in own:
-            os.ftruncate(slot.fd, max(size, slot.size))
-        return ""
+            for rank in self._ranks:
+                rank.note_wait_for_disk()
+        elif awaited and waited >= 2 * _PATIENCE:
+            slots.refuse(local_rank, "the coordinator does not answer")
+        elif awaited and (waited >= _PATIENCE or self._impatient_at == slots.commit.complete):
+            self._impatient_at = slots.commit.complete
+            slots.give_up_on_peers(local_rank)
+        if awaited:
+            again = partial(self._watch_wait, local_rank, waited + 1)
+            self._timers[local_rank] = self._runtime.loop.after(1, again)
+        self._act()
 
-    def _on_offer(self, line: socket.socket, offer: m.Offer) -> None:
-        self._offers[line] = offer
-        if len(offers := self._offers.values()) < self._world.local_size:
-            return
-        on_disk = set.intersection(*(set(offer.on_disk) for offer in offers))
-        held = {slot.copy for slots in self._slots for slot in slots if slot.copy}
-        size, kept = self._world.size, self._kept
-        misfits = {c for c in on_disk | (held & {kept}) if c and c.world not in (0, size)}
-        copies = (tuple(sorted(each)) for each in (self._in_memory(), on_disk - misfits, misfits))
-        about = (self._saved.attempt, self._turn, self._world.first_rank, size)
-        self._send(
-            m.Offered(
-                *about, next(copies), next(copies), next(copies), all(o.has_group for o in offers)
-            )
-        )
-
-    # What the coordinator says
-
-    def _on_resume(self, resume: m.Resume) -> None:
-        offers, self._offers, self._turn = self._offers, {}, self._turn + 1
-        copy, is_here = resume.copy, resume.copy in self._in_memory()
-        if resume.action == "use":
-            self._kept, self._resumed = copy, copy.step if copy else -1
-            self._origin = max(
-                self._origin, copy.origin + 1 if copy else 0
-            )  # whatever the clocks say
-        for line, (local_rank, _, _) in offers.items():
-            grant, owner = m.Grant(resume=resume), local_rank if copy and copy.world else 0
-            if copy and is_here:
-                self._lend(line, self._slot_of(owner, copy), grant)
-            elif copy and owner == local_rank and resume.action != "refuse":
-                idle = (slot for slot in self._slots[owner] if not self._drain.is_reading(slot))
-                # The last complete one stays if it can, in case this one is damaged.
-                slot = max(idle, key=lambda slot: (not slot.copy, slot.copy != self._kept))
-                self._fill(line, local_rank, slot, copy, grant._replace(must_fill=True))
-            else:
-                self._answer(line, grant)
-
-    def _on_commit(self, commit: m.Commit) -> None:
-        before, self._commit = self._commit, m.Commit(*map(max, self._commit, commit))
-        complete, _, write = self._commit
-        ours = {copy.step: copy for copy in self._in_memory() if copy.origin == self._origin}
-        if complete > before.complete:
-            self._kept, self._is_impatient = ours.get(complete, self._kept), False
-        if write > before.write and write in ours:
-            self._write(ours[write], writers=1)
-        self._grant_saves()
-
-    # Slots
-
-    def _in_memory(self) -> set[m.Copy]:
-        """Those that every rank here has, in its present place."""
-        first, size = self._world.first_rank, self._world.size
-        sharded = (
-            {s.copy for s in slots if s.copy and (s.rank, s.copy.world) == (first + number, size)}
-            for number, slots in enumerate(self._slots)
-        )
-        replicated = {slot.copy for slot in self._slots[0] if slot.copy and not slot.copy.world}
-        return replicated | set.intersection(*sharded)
-
-    def _slot_of(self, local_rank: int, copy: m.Copy) -> Slot:
-        rank = self._world.first_rank + local_rank
-        return max(self._slots[local_rank], key=lambda slot: (slot.copy == copy, slot.rank == rank))
-
-    def _free_slot(self, local_rank: int) -> Slot | None:
-        slots = [s for s in self._slots[local_rank] if not (s.copy and s.copy == self._kept)]
-        slots = [
-            slot
-            for slot in slots or self._slots[local_rank][:1]
-            if not self._drain.is_reading(slot)
-        ]
-        return min(slots, key=lambda slot: slot.copy or (), default=None)
-
-    def _write(self, copy: m.Copy, writers: int) -> None:
-        """Replicated state is written by the first few nodes only."""
-        owners = range(len(self._slots) if copy.world else self._world.node_rank < writers)
-        if slots := [self._slot_of(owner, copy) for owner in owners]:
-            self._drain.write(copy, slots)
-
-    def _fill(
-        self, line: socket.socket, local_rank: int, slot: Slot, copy: m.Copy, grant: m.Grant
-    ) -> None:
-        slot.copy, self._filling[local_rank] = None, (slot, copy)
-        self._lend(line, slot, grant)
-
-    def _lend(self, line: socket.socket, slot: Slot, grant: m.Grant) -> None:
-        self._answer(line, grant._replace(buffer=slot.fd), [slot.fd])
+    def _act(self) -> None:
+        """One at a time, as a report can bring the coordinator's answer before it returns."""
+        while self._slots.outbox:
+            match item := self._slots.outbox.pop(0):
+                case Reply(local_rank, grant, slot):
+                    if timer := self._timers.pop(local_rank, None):
+                        timer.cancel()
+                    fds = [self._fds[slot]] if slot else []
+                    grant = grant._replace(buffer=fds[0]) if slot else grant
+                    self._answer(self._askers[local_rank], grant, fds)
+                case Task():
+                    self._write(item)
+                case _:
+                    self._send(item)
 
     def _answer(self, line: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
         with contextlib.suppress(OSError):  # it has died
@@ -283,8 +173,6 @@ class SnapshotHolder:
         if line in self._lines:
             self._lines.remove(line)
             self._runtime.loop.forget(line.fileno())
-            self._waiting.pop(line, None)
-            self._offers.pop(line, None)
             line.close()
 
     def _note_progress(self, local_rank: int, step: int | None = None) -> None:
@@ -292,8 +180,125 @@ class SnapshotHolder:
             if rank.plan.local_rank == local_rank:
                 rank.note_save(step)
 
-    def _report(self, **risen: int) -> None:
-        before = self._saved
-        self._saved = before._replace(**{k: max(v, getattr(before, k)) for k, v in risen.items()})
-        if self._saved != before:
-            self._send(self._saved._replace(complete=self._commit.complete))
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._runtime.console.warning(text)
+
+    # Memory
+
+    def _reserve(self, request: m.Reserve) -> str:
+        """For all of the rank's slots and for a load, so that what will not fit fails at once."""
+        local_rank, size, loaded_size = request
+        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE  # the skeleton varies
+        fds = [self._fds[slot] for slot in self._slots.slots[local_rank]]
+        self._loaded_sizes.pop(local_rank, None)
+        needed = sum(max(size - os.fstat(fd).st_size, 0) for fd in fds) + loaded_size
+        if needed > (free := self._free_memory()):
+            load = f" and the {amount(loaded_size)} that load() makes of it" if loaded_size else ""
+            return (
+                f"this rank's snapshots need {amount(needed)} more memory, for two copies of "
+                f"{amount(size)}{load}, and {self._world.host} has {amount(max(free, 0))} free "
+                "beyond its reserve; save less, give the job more memory, or if every rank has the "
+                "same state, pass replicated=True"
+            )
+        self._loaded_sizes[local_rank] = loaded_size
+        for fd in fds:
+            os.ftruncate(fd, max(size, os.fstat(fd).st_size))
+        return ""
+
+    def _has_room(self, like: Slot, new: Slot) -> bool:
+        """For a third slot. It is a convenience, and so leaves as much again to the script."""
+        size = os.fstat(self._fds[like]).st_size
+        if 2 * size > self._free_memory():
+            return False
+        os.ftruncate(self._fds[new], size)
+        return True
+
+    def _free_memory(self) -> float:
+        """Less what the slots have been promised and have not touched, and what a load takes."""
+        stats = map(os.fstat, self._fds.values())
+        untouched = sum(max(stat.st_size - stat.st_blocks * 512, 0) for stat in stats)
+        headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
+        return headroom - untouched - sum(self._loaded_sizes.values())
+
+    # Disk
+
+    def _write(self, task: Task) -> None:
+        folders, write = self._folders, task.write
+        held = [slot for slot in task.slots.values() if slot]
+        if not (held or write.is_urgent):  # as on a node that has been dropped
+            self._on_written(task, Result("it is no longer in memory"))
+            return
+        order = m.WriteOrder(
+            folders.path,
+            folders.run,
+            folders.job,
+            write.copy,
+            lineage=held[0].snapshot.lineage if held else m.Lineage(),
+            buffers=tuple((r, self._fds[slot] if slot else None) for r, slot in task.slots.items()),
+            is_urgent=write.is_urgent,
+        )
+        self._writer.submit(order, partial(self._on_written, task))
+        if write.is_urgent:
+            self._runtime.loop.after(_EXPLAIN_AFTER, partial(self._explain_wait, task))
+
+    def _explain_wait(self, task: Task) -> None:
+        if task in self._slots.tasks and self._world.node_rank == 0:
+            what = f"the snapshot of step {task.write.copy.step} to {self._folders.path}"
+            self._runtime.console.info(f"writing {what}")
+
+    def _on_written(self, task: Task, result: Result) -> None:
+        folders, (serial, copy, *_) = self._folders, task.write
+        if not result.problem:
+            path = f"{folders.path}/{copy.folder}"
+            self._journal.note("snapshot", step=copy.step, folder=path, seconds=result.seconds)
+        self._slots.on_written(task)
+        if serial:
+            written = m.Written(
+                serial,
+                folders.path,
+                result.problem,
+                folder_id=result.output,
+                is_own_folder=folders.is_own,
+                seconds=result.seconds,
+                warning_time=float(self._job.machine.environ.get(WARNING_TIME) or 0),
+            )
+            self._send(written)
+        else:
+            self._own_writes[copy] = result.problem
+        self._act()
+
+    # The end
+
+    @property
+    def holds_state(self) -> bool:
+        return bool(self._slots.copies)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._writer.is_busy
+
+    def write_alone(self, with_unconfirmed: bool) -> None:
+        """With no word from the coordinator. If it has gone, a step that every node has finished
+        since its last word is whole only if each of them writes it: `with_unconfirmed`.
+        """
+        world = self._world
+        is_writer = world.node_rank in (0, 1, world.nodes - 1)  # in case the first ones are lost
+        for copy in self._slots.unwritten(with_unconfirmed):
+            if (copy.world or is_writer) and copy not in self._own_writes:
+                self._own_writes[copy] = "its write was not waited for"
+                self._slots.write(m.Write(0, copy, "", is_urgent=True))
+        self._act()
+
+    def own_account(self) -> m.Account:
+        """As far as this node can tell."""
+        folders, commit = self._folders, self._slots.commit
+        account = m.Account(commit.complete.step, commit.on_disk.step, folders.path, folders.is_own)
+        if commit.complete == commit.on_disk:
+            return account
+        if commit.complete not in self._own_writes:
+            return m.Account()
+        if problem := self._own_writes[commit.complete]:
+            return account._replace(problem=problem)
+        return account._replace(step_on_disk=account.step, is_partial=bool(commit.complete.world))

@@ -42,15 +42,18 @@ Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    return launch(parse(Spec, argv, environ), environ)
+    spec = parse(Spec, argv, environ)
+    return launch(spec, environ, typed=spec)
 
 
-def launch(spec: Spec, environ: Mapping[str, str], result_folder: str = "") -> int:
+def launch(
+    spec: Spec, environ: Mapping[str, str], result_folder: str = "", typed: Spec | None = None
+) -> int:
     spec.check()
     tell_origins(spec)
     if spec.runs_file:
         _refuse_if_meant_for_a_command(spec)
-    return run_here(spec, environ, result_folder=result_folder)
+    return run_here(spec, environ, result_folder=result_folder, typed=typed)
 
 
 def run_here(
@@ -58,8 +61,11 @@ def run_here(
     environ: Mapping[str, str],
     on_start: Callable[[], object] = lambda: None,
     result_folder: str = "",
+    typed: Spec | None = None,
 ) -> int:
+    """`typed` is the user's command line, unless another program has asked for the launch."""
     job = NodeJob(spec, environ)
+    job.typed = None if job.is_submitted else typed
     job.result_folder = result_folder or job.result_folder
     if spec.dry_run:
         return _dry_run(job)

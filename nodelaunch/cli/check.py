@@ -132,6 +132,7 @@ def _as_json(
 
 def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
     quietly = flags.replace(module=1, no_local_rank=1, quiet=1, no_defaults=1)
+    quietly = quietly.replace(snapshot_dir=None, resume_from=None)  # they are the real job's
     return [*quietly.argv(), "nodelaunch.remote.selftest", str(spec.timeout)]
 
 

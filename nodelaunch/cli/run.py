@@ -114,4 +114,4 @@ def _run_one_node(launch: Launch) -> int:
     visible = visible_devices(read_machine(environ))
     # Other hosts cannot be asked, so one without a count is taken to be like this one.
     agent = agent_spec(spec, hosts, {host.name: visible for host in hosts})
-    return run_here(agent, environ, on_start)
+    return run_here(agent, environ, on_start, typed=spec)

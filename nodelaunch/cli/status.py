@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -18,9 +19,10 @@ from nodelaunch.jobs.entries import all_entries
 from nodelaunch.jobs.reading import find_records
 from nodelaunch.jobs.states import ENDED, Job, State, look
 from nodelaunch.jobs.targets import Target, find_target, find_targets, in_the_foreground, of_entry
-from nodelaunch.protocol.operating import Status
+from nodelaunch.protocol.operating import Setback, Status
 from nodelaunch.report.history import fold
-from nodelaunch.report.status import COLUMNS, cells, rank_table, status_fields
+from nodelaunch.report.runrecord import SETBACKS
+from nodelaunch.report.status import COLUMNS, cells, describe_setback, rank_table, status_fields
 from nodelaunch.report.summary import details
 from nodelaunch.wording import printable, table
 
@@ -108,6 +110,17 @@ def _ask(found: Mapping[Target, Job], action: str) -> dict[Target, Status]:
     return ask_status(running, action)
 
 
+def _recorded_setback(target: Target, flags: StatusFlags) -> Setback | None:
+    """The latest, of a job that does not run. Only a job that is named is worth the reading."""
+    if not (flags.words and os.path.isdir(target.folder)):
+        return None
+    with contextlib.suppress(OSError, LaunchError):
+        for event in reversed(fold(find_records(target.folder).events()).warnings):
+            if event["event"] in SETBACKS:
+                return Setback(*(event[name] for name in Setback._fields))
+    return None
+
+
 def _describe(
     found: Mapping[Target, Job], statuses: Mapping[Target, Status], flags: StatusFlags
 ) -> str:
@@ -130,6 +143,8 @@ def _describe(
         detail = job.report.partition("\n")[0] if job.report and not flags.words else job.detail
         if status and status.last_cause:
             detail += f"; last cause: {printable(status.last_cause)}"
+        if setback := status.setback if status else _recorded_setback(target, flags):
+            detail = "; ".join(filter(None, (detail, describe_setback(setback))))
         more = cells(status) if status else [""] * len(live)
         rows.append(
             (job.id, job.name, job.state, "" if job.status is None else job.status, *more, detail)

@@ -121,6 +121,7 @@ class Options:
     """
 
     interleaved = False  # whether flags may also follow the words
+    program: tuple[str, ...] = ()  # the words that come before the flags
 
     def __init__(
         self,

@@ -17,6 +17,8 @@ _environment = Group("Their environment")
 
 
 class RunSpec(Spec):
+    program = ("nodelaunch", "run")
+
     hostfile = _hosts.value(
         "FILE", str, None, 'Lines of "NAME slots=N". Default: /job/hostfile.', aliases=["-H"]
     )

@@ -27,6 +27,8 @@ _idle = Group("Accepted for torchrun's sake, with no effect")
 class Spec(Options):
     """What the user asked one agent to do. `words` is the script and its arguments."""
 
+    program: tuple[str, ...] = ("nodelaunch",)
+
     nproc_per_node = _world.value(
         "N",
         values.process_count,
@@ -250,10 +252,21 @@ class Spec(Options):
         "DIR",
         nonempty,
         None,
-        "Write snapshots there too, and resume from there. Nodes must share it.",
+        "Write snapshots there, and resume from there. Nodes must share it. "
+        "Default: in the job's folder.",
     )
-    snapshot_interval = _restarts.value("SECONDS", seconds, 600.0, "The time between those writes.")
-    snapshot_keep = _restarts.value("N", integer(1, 10**6), 3, "How many of them are kept.")
+    resume_from = _restarts.value(
+        "PATH",
+        nonempty,
+        None,
+        "Start from another run's snapshots: their folder, or one step of it.",
+    )
+    snapshot_interval = _restarts.value(
+        "SECONDS", seconds, 600.0, "The time between writes to disk."
+    )
+    snapshot_keep = _restarts.value(
+        "N", integer(1, 10**6), 6, "How many are kept: the newest, and older ones across the run."
+    )
 
     rdzv_backend = _rendezvous.value(
         "NAME",
@@ -350,7 +363,11 @@ class Spec(Options):
     @property
     def wants_rendezvous(self) -> bool:
         """Whether it needs one, if it has several nodes."""
-        return self.recovers or self.rdzv_backend != "static" or bool(self.snapshot_dir)
+        return self.recovers or self.rdzv_backend != "static" or self.names_snapshots
+
+    @property
+    def names_snapshots(self) -> bool:
+        return bool(self.snapshot_dir or self.resume_from)
 
     @property
     def passes_local_rank(self) -> bool:
@@ -407,15 +424,17 @@ class Spec(Options):
     def binds(self) -> bool:
         return bool(self.bind_cores_to_rank or self.bind_core_list or self.numa_binding)
 
-    def idle_flags(self, has_rendezvous: bool, has_log_folder: bool) -> list[str]:
+    def idle_flags(
+        self, has_rendezvous: bool, has_log_folder: bool, has_job_folder: bool
+    ) -> list[str]:
         """Those that were given and change nothing."""
         declared = self.declared()
         idle = {name for name in self.given if declared[name].group == _idle.title}
         if not has_rendezvous:
             idle |= {"rdzv_conf", "local_addr", "node_unit", "no_grow", "grow_cooldown"}
             idle |= {"max_node_drops"}
-        if not self.snapshot_dir:
-            idle |= {"snapshot_interval", "snapshot_keep"}
+        if not (self.snapshot_dir or has_job_folder):
+            idle.add("snapshot_interval")
         if not self.enable_elastic_training:
             idle |= {"min_elastic_nodes", "max_elastic_nodes"}
         if not has_rendezvous and (self.rdzv_backend != "static" or self.standalone):
@@ -485,7 +504,8 @@ class Spec(Options):
 
 _OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
 _OF_ONE_JOB = (
-    *("snapshot_", "on_event", "metrics_file", "termination_log", "save_pid", "wrap", "stdin_rank"),
+    *("snapshot_", "resume_from"),
+    *("on_event", "metrics_file", "termination_log", "save_pid", "wrap", "stdin_rank"),
     *("module", "no_python", "run_path", "ranks_filter", "local_ranks_filter"),
 )
 # Two ways to say one thing, of which a default must not add the other.

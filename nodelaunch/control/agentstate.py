@@ -5,6 +5,7 @@ from __future__ import annotations
 from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol.events import AgentEvent, Report
+from nodelaunch.protocol.snapshots import MayLeave
 
 
 class AgentState:
@@ -15,6 +16,7 @@ class AgentState:
         self.start: do.Start | None = None
         self.stop: do.Stop | None = None
         self.finish: do.Finish | None = None
+        self.may_leave: MayLeave | None = None
         self.heartbeat = do.Heartbeat(False, rendezvous.lost_after)
         self.silence = 0.0  # the coordinator's, counted in beats so that our own pause is none
         self.has_heard = False
@@ -41,6 +43,8 @@ class AgentState:
                 self.start, self.heartbeat = order.command, self.heartbeat._replace(waiting_for="")
             case do.Stop():
                 self.stop = order.command
+            case MayLeave():
+                self.may_leave = order.command
             case do.Finish():
                 self.finish = self.finish or order.command
         return True

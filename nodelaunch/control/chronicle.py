@@ -83,7 +83,9 @@ class Chronicle:
             noticed=noticed,
         )
 
-    def end(self, cause: Cause | None, now: float) -> None:
+    def end(self, cause: Cause | None, now: float, saves_skipped: int) -> None:
         status, summary = (cause.status, cause.summary) if cause else (0, "the job has succeeded")
-        self.note("end", now, summary, status=status, cause=cause)
+        self.note(
+            "end", now, summary, status=status, cause=cause, saves_skipped=saves_skipped or None
+        )
         self.has_ended = True

@@ -6,13 +6,13 @@ Any order may be lost or repeated. The one that holds is sent again with each ti
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes, sick_members
 from nodelaunch.control.chronicle import Chronicle
-from nodelaunch.control.restarts import Budget, fingerprint
+from nodelaunch.control.restarts import Budget, fingerprint, likeness
 from nodelaunch.control.roster import Roster
 from nodelaunch.control.snapshots import Ledger
 from nodelaunch.control.steering import Moment, Steering
@@ -22,8 +22,17 @@ from nodelaunch.plan.rendezvous import Rendezvous
 from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.operating import Answer, Asked, NodeState, RankState, Status, Surveyed
-from nodelaunch.protocol.snapshots import Offered, Saved
+from nodelaunch.protocol.operating import (
+    Answer,
+    Asked,
+    NodeState,
+    RankState,
+    Setback,
+    Status,
+    Surveyed,
+)
+from nodelaunch.protocol.snapshots import MayLeave, Offered, Resume, Saved, WantsToLeave, Written
+from nodelaunch.report import snapshots as say
 from nodelaunch.report.hosts import name_hosts
 
 _NAMED_AFTER = 10.0  # seconds of silence
@@ -57,8 +66,10 @@ class Coordinator:
         self._budget = Budget(spec, summary.restarts, summary.failures)
         self._number, self._members = summary.attempt, summary.members
         self._attempt = Attempt(summary.members, summary.began) if summary.is_running else None
-        self._standing, self._history = summary.standing, summary.history
-        self._ledger = self._new_ledger()
+        self._standing, self._ending = summary.standing, summary.ending
+        self._setback, self._why_same_nodes = summary.setback, ""
+        self._leavers: set[str] = set()  # agents that wait to hear that they may leave
+        self._let_go: set[str] = set()  # and those that have been told, since the last tick
         self._unstarted: dict[str, do.Start] = {}
         self._serials: dict[str, int] = {}
         self._refused: dict[str, Cause] = {}
@@ -74,6 +85,8 @@ class Coordinator:
             roster.remove(agent)
         if predecessor in roster.silence:
             roster.silence[predecessor] = rendezvous.lost_after
+        running = summary.members if summary.is_running else ()
+        self._ledger = Ledger(summary.history, running, roster, spec.snapshot_interval)
         if self._attempt:
             self._watch.begin(self._attempt, self._number)
         if self._attempt and isinstance(stop := summary.standing, do.Stop):
@@ -152,7 +165,11 @@ class Coordinator:
                 pass
             case Saved() | Offered():
                 if event.attempt == self._number and self._attempt:
-                    self._on_snapshot(agent, event)
+                    self._on_snapshot(agent, event, self._attempt)
+            case Written():
+                self._ledger.on_written(agent, event)
+            case WantsToLeave():
+                self._leavers.add(agent)
             case _ if event.attempt == self._number:
                 self._on_state(agent, event)
 
@@ -192,18 +209,32 @@ class Coordinator:
             if not (self._rendezvous.assigns_ranks or self.finish):
                 self._finish(self._cause(event.problem, "launch"))
 
-    def _on_snapshot(self, agent: str, event: Saved | Offered) -> None:
-        if isinstance(event, Offered):
-            if resume := self._ledger.offered(agent, event):
-                self._send(resume)
-                if resume.action == "use":
-                    step = resume.copy.step if resume.copy else None
-                    self._chronicle.note("resume", self._now, "the ranks have loaded", step=step)
-        elif commit := self._ledger.saved(agent, event, self._now):
-            self._send(commit)
+    # Snapshots
 
-    def _new_ledger(self) -> Ledger:
-        return Ledger(len(self._members), self._history, self._spec.snapshot_interval, self._now)
+    def _on_snapshot(self, agent: str, event: Saved | Offered, attempt: Attempt) -> None:
+        ledger = self._ledger
+        if isinstance(event, Saved):
+            ledger.on_saved(agent, event, self._now)
+        elif why := ledger.on_offered(agent, event):
+            attempt.consider(self._cause(why), self._now)
+
+    def _secure(self) -> bool:
+        """Whether the newest state is on disk, or cannot be written."""
+        is_over = self._ledger.secure(self._now)
+        self._pass_on_snapshots()
+        return is_over
+
+    def _pass_on_snapshots(self) -> None:
+        ledger = self._ledger
+        if ledger.must_save:
+            ledger.must_save = False
+            self._save()
+        while ledger.outbox:
+            self._pass_on(command := ledger.outbox.pop(0))
+            if isinstance(command, Resume) and command.action == "use":
+                copy = command.snapshot.copy
+                step = copy.step if copy else None
+                self._chronicle.note("resume", self._now, "the ranks have loaded", step=step)
 
     # Agents that go, and come back
 
@@ -244,6 +275,7 @@ class Coordinator:
     def _drop_out(self, agent: str, cause: Cause, is_silent: bool) -> None:
         self._unstarted.pop(agent, None)
         self._watch.forget(agent)
+        self._ledger.forget(agent)
         if self._attempt and agent in self._attempt.running:
             self._attempt.lose(agent, cause, self._now, is_silent)
 
@@ -290,13 +322,16 @@ class Coordinator:
         roster, rendezvous, attempt = self._roster, self._rendezvous, self._attempt
         can_do_without_one = roster.usable(len(roster.fit()) - 1)
         lease = rendezvous.lost_after if can_do_without_one else rendezvous.patience
-        is_failing = self.finish.cause if self.finish else attempt and self._is_final(attempt)
+        end = self.finish or self._ending
+        is_failing = end.cause if end else attempt and self._is_final(attempt)
         self._count_silence(rendezvous.lost_after if is_failing else lease)
 
-        waiting_for = "" if attempt or self.finish else self._shortage()
+        waiting_for = "" if attempt or end else self._shortage()
+        self._leavers.update(filter(roster.is_live, self._let_go))
+        self._let_go = set()
         for agent, start in self._unstarted.items():
             self._send(start, agent)
-        for command in filter(None, [*(self._ledger.standing if attempt else ()), self._standing]):
+        for command in filter(None, [*self._ledger.standing, self._standing]):
             self._send(command)
         # Last, or an agent could learn of a new attempt before it has the old one's cause.
         self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
@@ -305,21 +340,34 @@ class Coordinator:
         if attempt and not attempt.cause:
             self._tell_of_nodes()
             self._chronicle.note_progress(self._now)
-        if not (attempt or self.finish):
-            if self._now - self._forming_since > rendezvous.join_timeout:
+        if not (attempt or end):
+            if self._now - self._forming_since > rendezvous.join_timeout and self._secure():
                 waited = f"{rendezvous.join_timeout:g} s of waiting for"
                 why = f"gave up after {waited} {waiting_for or 'the nodes to get ready'}"
                 # Not saved: agents that come later may try again under the same id.
-                self._standing = do.Finish(self._cause(why, "launch"), speaker=roster.speaker())
-                self._chronicle.end(self._standing.cause, self._now)
+                cause, account = self._cause(why, "launch"), self._ledger.account
+                self._standing = do.Finish(cause, speaker=roster.speaker(), account=account)
+                self._chronicle.end(cause, self._now, account.skipped)
                 self._send(self._standing)
         elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
             self._grow(attempt)
 
     def _shortage(self) -> str:
-        fit, least = self._roster.fit(), self._rendezvous.min_nodes
+        fit, least = (
+            self._roster.fit(),
+            max(self._rendezvous.min_nodes, self._roster.required_nodes),
+        )
         hosts = ", ".join(self._roster.agents[agent].host for agent in fit[:8]) or "none"
-        return f"more nodes: {len(fit)} of at least {least} are here ({hosts})" * (len(fit) < least)
+        if len(fit) >= least:
+            return ""
+        shortage = f"more nodes: {len(fit)} of at least {least} are here ({hosts})"
+        return "; ".join(filter(None, (shortage, self._why_not_smaller())))
+
+    def _why_not_smaller(self) -> str:
+        """Empty unless the job's state needs more nodes than its flags do."""
+        nodes, newest = self._roster.required_nodes, self._ledger.newest
+        is_bound = newest and nodes > self._rendezvous.min_nodes
+        return say.cannot_shrink(newest, nodes) if is_bound else ""
 
     def _grow(self, attempt: Attempt) -> None:
         size, spec = len(attempt.members), self._spec
@@ -336,28 +384,53 @@ class Coordinator:
         self._watch.advance(self._now)
         while self._watch.outbox:
             self._pass_on(*self._watch.outbox.pop(0))
+        self._ledger.advance(self._now)
+        self._pass_on_snapshots()
         if attempt and attempt.running:
             self._stop(attempt)
+            self._let_leave(self._leavers.difference(attempt.members) if self._leavers else ())
         elif attempt:
             self._settle(attempt)
         elif self.finish:
             pass
+        elif self._ending:
+            self._finish_once_written(self._ending)
         elif cause := self._halt.cause if self._halt else self._departure:
             self._finish(cause)
-        elif members := self._roster.choose(self._members, self._now):
+        else:
+            self._form()
+
+    def _form(self) -> None:
+        """No node that holds the job's state leaves, or is left out, before that is on disk."""
+        ledger, roster = self._ledger, self._roster
+        if self._leavers and self._secure():
+            self._let_leave(self._leavers)
+        members = roster.choose(self._members, self._now)
+        if not members or (ledger.must_write_before(members) and not self._secure()):
+            return
+        self._why_same_nodes = ""
+        if holders := ledger.holders_to_keep(members):
+            members, self._why_same_nodes = list(holders), "other nodes could not get its state"
+        if roster.are_ready(members):
             self._start(members)
+
+    def _let_leave(self, agents: Iterable[str]) -> None:
+        for agent in sorted(agents):
+            self._leavers.remove(agent)
+            self._let_go.add(agent)
+            self._send(MayLeave(self._ledger.account), agent)
 
     def _start(self, members: list[str]) -> None:
         self._attempt, self._members = Attempt(members, self._now), tuple(members)
-        self._standing, self._ledger = None, self._new_ledger()
+        self._standing = None
         self._watch.begin(self._attempt, self._number)
         self._tell_of_nodes()
         self._chronicle.begin(self._attempt, self._number, self._budget.left(self._now))
-        origin = int((self._epoch + self._now) * 1000)
+        baseline = self._ledger.begin(members, self._epoch + self._now)
         self._save()
         for agent, place in self._roster.place(members).items():
             start = do.Start(
-                self._budget.restarts, place if self._rendezvous.assigns_ranks else None, origin
+                self._budget.restarts, place if self._rendezvous.assigns_ranks else None, baseline
             )
             self._unstarted[agent] = start
             self._send(start, agent)
@@ -368,8 +441,7 @@ class Coordinator:
             signal = self._halt.signal if self._halt else 0
             before = self._standing
             has_full_grace = attempt.is_orderly or self._is_final(attempt)
-            may_move = has_full_grace and attempt.cause.kind in ("membership", "request")
-            stop = do.Stop(attempt.cause, has_full_grace, signal, may_move)
+            stop = do.Stop(attempt.cause, has_full_grace, signal)
             self._standing, self._unstarted = stop, {}
             if not (isinstance(before, do.Stop) and _urgent_part(before) == _urgent_part(stop)):
                 self._save()
@@ -389,6 +461,7 @@ class Coordinator:
         self._attempt, self._unstarted = None, {}
         if not attempt.has_failed:
             self._chronicle.end_attempt(attempt, None, self._now)
+            self._ledger.close(has_succeeded=True, likeness="")
             self._finish(None)
             return
         roster = self._roster
@@ -398,7 +471,9 @@ class Coordinator:
         self._last_cause = cause.summary
         verdict = judge_nodes(attempt, cause, roster, self._bad_nodes)
         attempt.lost_a_node |= verdict.is_replaced
-        step = max(self._ledger.commit.complete, self._ledger.resumed_step)
+        step = self._ledger.newest.step
+        is_own_failure = cause.is_failure and not attempt.lost_a_node
+        self._ledger.close(has_succeeded=False, likeness=likeness(cause) if is_own_failure else "")
         mark = fingerprint(
             cause, attempt.reports.get(attempt.members[0]), self._now - attempt.began, step
         )
@@ -416,10 +491,11 @@ class Coordinator:
         elif refusal or is_fatal:
             self._finish(cause, cause, refusal if self._spec.restarts else "")
         elif end := self._halt.cause if self._halt else self._departure:
+            why_not_smaller = "" if self._halt else self._why_not_smaller()
             if not cause.is_failure:
-                self._finish(end, end if end.summary == cause.summary else cause)
+                self._finish(end, end if end.summary == cause.summary else cause, why_not_smaller)
             elif end.kind == "signal" or cause.secondhand:
-                self._finish(end, cause)
+                self._finish(end, cause, why_not_smaller)
             else:  # a rank's own error says more than the loss that came with it
                 self._finish(cause, cause, end.summary if self._spec.restarts else "")
         else:
@@ -430,7 +506,6 @@ class Coordinator:
         if is_counted:
             self._budget = self._budget.after(cause, self._now, self._now - attempt.began, mark)
             count_against_node(attempt, cause, self._roster, self._bad_nodes, self._now)
-        self._history = self._ledger.close(has_failed=is_counted)
         pause = self._budget.delay() if is_counted else 0
         self._roster.note_drops(attempt.to_blame(), self._now)
         self._roster.reopen()
@@ -439,17 +514,30 @@ class Coordinator:
         self._standing = do.Prepare(cause, self._budget.restarts, is_counted, pause, speaker, lost)
         self._save()
         self._send(self._standing)
+        self._form()
 
     def _finish(self, cause: Cause | None, last: Cause | None = None, verdict: str = "") -> None:
-        roster = self._roster
+        self._ending = do.Finish(cause, last, verdict)
+        self._finish_once_written(self._ending)
+        if self._ending:
+            self._save()
+
+    def _finish_once_written(self, ending: do.Finish) -> None:
+        roster, ledger, (cause, last, verdict) = self._roster, self._ledger, ending[:3]
+        if (cause or not ledger.needs_no_write_after_success()) and not self._secure():
+            return
+        account, self._ending = ledger.account, None
+        if account.problem and not cause:
+            why = f"the ranks have succeeded, but {say.describe_unwritten(account)}"
+            cause, account = self._cause(why, "launch"), account._replace(step=-1, problem="")
         lost, dropped = roster.lost_node_ranks(), self._bad_nodes.saved.dropped
         sick = sick_members(dropped) if cause and cause.is_failure else ()
         # If the job needs every node, the verdict is Slurm's, which may requeue it.
         releases = bool(lost) and (self._rendezvous.agents or 0) > self._rendezvous.min_nodes
         self._standing = do.Finish(
-            cause, last, verdict, roster.speaker(), lost, dropped, sick, releases
+            cause, last, verdict, roster.speaker(), lost, dropped, sick, releases, account
         )
-        self._chronicle.end(cause, self._now)
+        self._chronicle.end(cause, self._now, account.skipped)
         self._save()
         self._send(self._standing)
 
@@ -467,10 +555,12 @@ class Coordinator:
             restarts=self._budget.restarts,
             failures=self._budget.failures,
             standing=self._standing,
-            history=self._history,
+            ending=self._ending,
+            history=self._ledger.history,
             blame=self._bad_nodes.saved,
             longest_pause=self._watch.hangs.longest_pause,
             last_cause=self._last_cause,
+            setback=self._setback,
             has_ended=self._chronicle.has_ended,
         )
         self._decisions.append(summary)
@@ -484,7 +574,7 @@ class Coordinator:
         if (end := self._departure or fatal) and not self._chronicle.has_ended:
             if attempt := self._attempt:
                 self._chronicle.end_attempt(attempt, attempt.cause, self._now)
-            self._chronicle.end(end, self._now)
+            self._chronicle.end(end, self._now, self._ledger.account.skipped)
             self._save()
         return self._take_decisions()
 
@@ -497,7 +587,14 @@ class Coordinator:
             how = finish.cause.summary if finish and finish.cause else "it has succeeded"
             end, now = f"the job has ended: {how}" * bool(finish), self._now
             moment = Moment(
-                now, self._epoch + now, self._attempt, self._number, not self._unstarted, end
+                now,
+                self._epoch + now,
+                self._attempt,
+                self._number,
+                not self._unstarted,
+                end,
+                self._why_not_smaller(),
+                self._why_same_nodes,
             )
             steering.advance(moment, self._status)
         while steering.outbox:
@@ -513,7 +610,9 @@ class Coordinator:
 
     def _status(self, ranks: Mapping[str, tuple[RankState, ...]] = {}) -> Status:
         attempt, roster, work = self._attempt, self._roster, self._chronicle.work
-        phase = ("stopping" if attempt.cause else "running") if attempt else "forming"
+        phase = "stopping" if self._ending else "forming"
+        if attempt:
+            phase = "stopping" if attempt.cause else "running"
         end, members = self.finish, set(self._members or roster.agents)
         nodes = (
             NodeState(joined.host, roster.state_of(agent, members), ranks.get(agent, ()))
@@ -529,6 +628,7 @@ class Coordinator:
             step=work.step,
             nodes=tuple(nodes),
             exit_status=end and (end.cause.status if end.cause else 0),
+            setback=self._setback,
         )
 
     # Sending
@@ -541,8 +641,12 @@ class Coordinator:
         if isinstance(command, do.Stacks | Answer) and not agent:
             self._decisions.append(command)
         elif isinstance(command, do.Alert):
-            event, text, _, host, rank, _ = command
-            self._chronicle.note(event, self._now, text, host=host, rank=rank)
+            event, text, _, host, rank, _, from_step, to_step = command
+            if from_step is not None and to_step is not None:
+                self._setback = Setback(event, from_step, to_step)
+            self._chronicle.note(
+                event, self._now, text, host=host, rank=rank, from_step=from_step, to_step=to_step
+            )
             self._send(command._replace(speaker=self._roster.speaker()))
         else:
             self._send(command, agent)

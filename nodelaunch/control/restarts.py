@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from nodelaunch.config.spec import Spec
+from nodelaunch.errors import SnapshotError
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Failure
 from nodelaunch.protocol.events import Stopped
@@ -52,6 +53,8 @@ class Budget(NamedTuple):
         spec, window = self.spec, self.spec.restart_window
         if cause.status in (spec.no_restart_codes or ()):
             return f"status {cause.status} is one of --no_restart_codes"
+        if f"{SnapshotError.__module__}.{SnapshotError.__name__}: " in cause.error:
+            return "the same error would come again"
         if not self.left(now):
             period = f" within {window:g} s" if window else ""
             return f"--max_restarts allows {counted(spec.restarts, 'restart')}{period}"

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.plan.machine import is_loopback
 from nodelaunch.plan.rendezvous import Rendezvous
-from nodelaunch.protocol.commands import Place
+from nodelaunch.protocol.commands import Dropped, Place
 from nodelaunch.protocol.events import Joined
 
 _DROP_MEMORY = 3600.0
@@ -21,7 +21,7 @@ class Roster:
     """No call that a single report leads to looks at every agent, until an attempt can start."""
 
     def __init__(
-        self, spec: Spec, rendezvous: Rendezvous, dropped: Collection[str], now: float
+        self, spec: Spec, rendezvous: Rendezvous, dropped: Mapping[str, Dropped], now: float
     ) -> None:
         """`dropped` is a live view of the agents that are a last resort."""
         self._spec, self._rendezvous, self._dropped = spec, rendezvous, dropped
@@ -32,6 +32,7 @@ class Roster:
         self.unfit: set[str] = set()
         self.drops: list[tuple[str, float]] = []  # by host
         self.veterans: dict[str, None] = {}  # in the order in which they became members
+        self.required_nodes = 0  # while sharded state fits no other number
         self._ready: dict[str, int] = {}  # each with its port; not those that run, or are lost
         self._set_aside: dict[str, int] = {}  # the same for those that are lost
         self._awaited: set[str] = set()
@@ -89,6 +90,27 @@ class Roster:
         absent = self.lost | self.gone | self.unfit
         return [agent for agent in self.agents if agent not in absent]
 
+    def is_live(self, agent: str) -> bool:
+        """Whether it still takes orders, if only to leave."""
+        return agent in self.silence and agent not in self.lost
+
+    def can_use(self, agents: Iterable[str]) -> bool:
+        """Whether all of them could be members, be they dropped or not. A sick one cannot."""
+        sick = {agent for agent, node in self._dropped.items() if node.is_sick}
+        return (self.lost | self.gone | self.unfit | sick).isdisjoint(agents)
+
+    def are_ready(self, agents: Iterable[str]) -> bool:
+        return all(agent in self._ready for agent in agents)
+
+    def nodes_for(self, ranks: int) -> int:
+        """The number of nodes that would have so many ranks; 0 if the job cannot have that."""
+        rendezvous, each = self._rendezvous, {self.agents[agent].ranks for agent in self.fit()}
+        if len(each) != 1 or not rendezvous.assigns_ranks:
+            return 0
+        nodes, rest = divmod(ranks, max(*each, 1))
+        can_come = not rendezvous.agents or nodes <= rendezvous.agents - len(self.gone)
+        return nodes if not rest and can_come and self._allowed(nodes) == nodes else 0
+
     def speaker(self) -> str:
         """The one that has seen most of the job."""
         absent = self.lost | self.gone
@@ -99,6 +121,12 @@ class Roster:
         return tuple(sorted(rank for rank in node_ranks if rank is not None)[:8])
 
     def usable(self, count: int) -> int:
+        """The size that the job would have with so many nodes; 0 if they are too few."""
+        if self.required_nodes:
+            return self.required_nodes if count >= self.required_nodes else 0
+        return self._allowed(count)
+
+    def _allowed(self, count: int) -> int:
         unit = self._spec.node_unit if self._rendezvous.assigns_ranks else 1
         count = min(count, self._rendezvous.max_nodes) // unit * unit
         return count if count >= self._rendezvous.min_nodes else 0

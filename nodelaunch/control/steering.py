@@ -35,6 +35,8 @@ class Moment(NamedTuple):
     number: int
     has_started: bool  # on every member
     end: str  # how the job has ended, if it has
+    why_not_smaller: str = ""  # though its flags allow that
+    why_same_nodes: str = ""  # though one of them is drained
 
 
 class _Round:
@@ -117,7 +119,7 @@ class Steering:
         if moment.end:
             return Answer(request.id, moment.end, False)
         if request.id not in self._awaited:
-            if is_drain and (answer := self._drain(request, attempt)):
+            if is_drain and (answer := self._drain(request, moment)):
                 return answer
             self._awaited[request.id] = moment.number + bool(attempt)
             if attempt and not attempt.cause:
@@ -129,17 +131,21 @@ class Steering:
         hosts = [self._host(agent) for agent in attempt.members]
         text = f"the ranks have started again, on {name_hosts(hosts)}"
         if is_drain and set(self._agents_on(request.argument)) & set(attempt.members):
-            return Answer(request.id, f"{text}: no other node was ready", False)
+            return Answer(
+                request.id, f"{text}: {moment.why_same_nodes or 'no other node was ready'}", False
+            )
         return Answer(request.id, f"{request.argument} is drained, and " * is_drain + text)
 
-    def _drain(self, request: Request, attempt: Attempt | None) -> Answer | None:
+    def _drain(self, request: Request, moment: Moment) -> Answer | None:
         """With no answer, the ranks must start again."""
-        roster, host = self._roster, request.argument
+        roster, host, attempt = self._roster, request.argument, moment.attempt
         if not (agents := self._agents_on(host)):
             hosts = name_hosts([self._host(a) for a in roster.agents if a not in roster.gone])
             return Answer(request.id, f"the job has no node {quoted(host)}; it has {hosts}", False)
         if not roster.size_without(*agents):
             why = "it has no spare, and may not shrink; see --spare_nodes and --nnodes MIN:MAX"
+            if moment.why_not_smaller:
+                why = f"it has no spare, and {moment.why_not_smaller}; see --spare_nodes"
             return Answer(request.id, f"the job cannot do without {host}: {why}", False)
         for agent in agents:
             self._bad_nodes.drain(agent, self._host(agent))

@@ -59,11 +59,21 @@ def call_on_ranks(
         raise LaunchError(f"launch runs a function, and has no flag {name}; drop it")
     values = {**flags, **dict.fromkeys(_OF_A_SCRIPT, False)}
     with tempfile.TemporaryDirectory(prefix="nodelaunch-", ignore_cleanup_errors=True) as folder:
-        spec = Spec.from_values(values, [shutil.copy(_PROGRAM, f"{folder}/nodelaunch_call.py")])
+        program = shutil.copy(_PROGRAM, f"{folder}/nodelaunch_call.py")
+        spec = Spec.from_values(values, [program, _name_of(fn)])
         _write_call(Path(folder, "call"), fn, args, as_spawn)
         if cause := run_launcher(spec, folder, _own_import_path()):
             raise _with_exception(cause, Path(folder))
         return _read_results(Path(folder))
+
+
+def _name_of(fn: object) -> str:
+    """By which a snapshot folder knows its owner."""
+    fn = getattr(fn, "func", fn)
+    module = getattr(fn, "__module__", "")
+    if module == "__main__":
+        module = os.path.basename(getattr(sys.modules[module], "__file__", module))
+    return f"{module}:{getattr(fn, '__qualname__', type(fn).__qualname__)}"
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -5,9 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
+from nodelaunch.host.files import read_text
 from nodelaunch.host.queries import ask
 
-COPY_MARK = ".nodelaunch-copy"  # in the top folder of a copy that --copy_code has made
+# In the top folder of a copy that --copy_code has made. It holds the path of the original.
+COPY_MARK = ".nodelaunch-copy"
+
+
+def original_path(path: str) -> str:
+    """Its absolute path; for a file in a copy, that of the file that was copied."""
+    folder = path = os.path.realpath(path)
+    while (folder := os.path.dirname(folder)) != "/":
+        if root := read_text(f"{folder}/{COPY_MARK}"):
+            return os.path.join(root, os.path.relpath(path, folder))
+    return path
 
 
 def find_repository(folder: str) -> str:

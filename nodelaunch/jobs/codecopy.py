@@ -15,7 +15,7 @@ from nodelaunch.host.queries import ask
 from nodelaunch.wording import amount, quoted
 
 _NEVER = {"__pycache__", "nodelaunch-jobs"}
-_OUTPUTS = ("log_dir", "enable_each_rank_log", "snapshot_dir", "metrics_file")
+_OUTPUTS = ("log_dir", "enable_each_rank_log", "snapshot_dir", "resume_from", "metrics_file")
 
 
 class CodeCopy(NamedTuple):
@@ -57,7 +57,8 @@ class CodeCopy(NamedTuple):
 
     def make(self) -> None:
         os.mkdir(self.target, 0o700)  # an unignored .env may have had a private folder to hide it
-        open(f"{self.target}/{COPY_MARK}", "w").close()
+        with open(f"{self.target}/{COPY_MARK}", "wb") as mark:
+            mark.write(os.fsencode(self.root))
         for name in sorted(self.files | self.ignored):
             source, copy = f"{self.root}/{name}", f"{self.target}/{name}"
             os.makedirs(os.path.dirname(copy), exist_ok=True)

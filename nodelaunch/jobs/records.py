@@ -14,7 +14,7 @@ from typing import NamedTuple
 from nodelaunch.errors import LaunchError
 from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.system.files import make_private, write_json
-from nodelaunch.wording import quoted
+from nodelaunch.wording import plain_name, quoted
 
 VERSION = 1
 
@@ -55,8 +55,7 @@ def read_records(environ: Mapping[str, str]) -> list[Record]:
 
 
 def name_job_folder(parent: str | None, name: str) -> str:
-    plain = "".join(c if c.isascii() and (c.isalnum() or c in "._") else "-" for c in name)[:40]
-    unique = f"{plain}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    unique = f"{plain_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     return os.path.abspath(os.path.join(parent or "nodelaunch-jobs", unique))
 
 

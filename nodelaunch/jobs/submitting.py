@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -25,6 +26,7 @@ from nodelaunch.report.runrecord import JOB_RECORD, VERSION
 from nodelaunch.slurm.commands import Refused, sbatch
 from nodelaunch.slurm.script import job_name, render
 from nodelaunch.slurm.steps import Site
+from nodelaunch.snapshot.folder import check_owner, find_folder, identify_run
 from nodelaunch.system.files import remove_folder, write_json
 from nodelaunch.wording import quoted
 
@@ -42,6 +44,8 @@ def submit_job(spec: SubmitSpec, roles: list[Role], environ: Mapping[str, str]) 
     spec = _with_patterns_matched(spec, environ)
     if spec.runs_file and not (roles or spec.container or spec.setup):
         check_script(spec.words[0], environ)  # now, and not after hours in the queue
+    if spec.snapshot_dir and not (roles or spec.array or spec.container or spec.setup):
+        _check_snapshot_folder(spec, spec.snapshot_dir)
     if not which("sbatch", environ):
         raise LaunchError(
             "Slurm's sbatch is not on PATH; submit from a login node, or use --script_only",
@@ -81,6 +85,13 @@ def submit_job(spec: SubmitSpec, roles: list[Role], environ: Mapping[str, str]) 
         )
         raise LaunchError(f"{problem}; watch it with squeue", LAUNCH_FAILED) from None
     return record
+
+
+def _check_snapshot_folder(spec: SubmitSpec, base: str) -> None:
+    """Now, and not after hours in the queue. The agents check again, and take its lock."""
+    run = identify_run(spec, task="")
+    with contextlib.suppress(OSError):  # the nodes may see what this host does not
+        check_owner(find_folder(os.path.abspath(base), run), run)
 
 
 def _note_submission(

@@ -13,13 +13,21 @@ from nodelaunch.host.processes import Process, descendants
 from nodelaunch.protocol.operating import JobEvent
 from nodelaunch.report.lastwords import last_words
 from nodelaunch.report.outcome import describe_exit
-from nodelaunch.report.runrecord import VERSION, Fields
+from nodelaunch.report.runrecord import SNAPSHOT_WARNINGS, VERSION, Fields
 from nodelaunch.report.secrets import redact_fields
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.system.kernel import nameless_file, send_signal
 from nodelaunch.system.spawn import spawn
 
-_AS_THEY_ARE = ("start", "hang_warning", "straggler", "node_dropped", "node_lost", "end")
+_AS_THEY_ARE: tuple[str, ...] = (
+    "start",
+    "hang_warning",
+    "straggler",
+    "node_dropped",
+    "node_lost",
+    "end",
+)
+_AS_THEY_ARE += SNAPSHOT_WARNINGS
 _HEAD_START = 1.0  # events keep their order, but a stuck command must not hold back the next
 _MOST_WAITING = 100
 

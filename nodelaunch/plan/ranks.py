@@ -69,6 +69,7 @@ class AttemptInfo(NamedTuple):
     stamp: str = ""  # the time, for file names
     number: int = 0
     restarts: int = 0  # fewer, where the nodes have changed: that is no restart
+    has_job_folder: bool = False
 
 
 class Plan(NamedTuple):

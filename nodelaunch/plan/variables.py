@@ -34,7 +34,9 @@ def shared_variables(
     environ, defaults = machine.environ, dict[str, object]()
     # Torch before 2.2 knows only the old name. Later ones warn of it, and prefer the new one.
     new, old = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
-    defaults[new] = environ.get(old, 1)
+    # Under 1, a script runs on for a moment after an aborted collective, and could save what came
+    # of it. Torch before 2.7 cannot be asked whether that has happened, so it gets its own default.
+    defaults[new] = environ.get(old, 3 if (2, 2) <= machine.torch_version < (2, 7) else 1)
     if spec.enable_elastic_training or () < machine.torch_version < (2, 2):
         defaults[old] = environ.get(new, 1)
     if world.nodes > 1 and (interface := environ.get("SM_NETWORK_INTERFACE_NAME")):

@@ -46,9 +46,10 @@ def find_world(spec: Spec, machine: Machine) -> World:
         world = _from_task(spec, machine, task)
     else:
         world = _alone(spec, machine)
-    if world.task and (spec.restarts or spec.snapshot_dir):
+    if world.task and (spec.restarts or spec.names_snapshots):
+        flag = "snapshot_dir" if spec.snapshot_dir else "resume_from"
         raise LaunchError(
-            f"--{'max_restarts' if spec.restarts else 'snapshot_dir'} needs one agent a node, but "
+            f"--{'max_restarts' if spec.restarts else flag} needs one agent a node, but "
             f"{world.task.source} has started one for each rank; use --ntasks-per-node=1"
         )
     if spec.may_gain_nodes or (world.nodes > 1 and spec.wants_rendezvous):

@@ -8,7 +8,7 @@ from typing import Any
 
 from nodelaunch.protocol import commands, events, evidence, operating, snapshots
 
-VERSION = 3  # raise it when two installs could no longer work together
+VERSION = 4  # raise it when two installs could no longer work together
 
 
 def encode(message: object) -> bytes:
@@ -32,7 +32,8 @@ class Decoder:
             for module in (commands, events, evidence, operating, snapshots, *more)
             for v in vars(module).values()
         ]
-        self._kinds = {v.__name__.lower(): v for v in found if hasattr(v, "_field_defaults")}
+        kinds = (v for v in found if isinstance(v, type) and hasattr(v, "_fields"))
+        self._kinds = {kind.__name__.lower(): kind for kind in kinds}
         self._json = json.JSONDecoder(object_hook=self._build)
 
     def decode(self, data: bytes | bytearray) -> Any:

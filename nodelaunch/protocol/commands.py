@@ -3,8 +3,16 @@
 from typing import NamedTuple
 
 from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.operating import Answer, News, Survey
-from nodelaunch.protocol.snapshots import Commit, Resume, SnapshotHistory
+from nodelaunch.protocol.operating import Answer, News, Setback, Survey
+from nodelaunch.protocol.snapshots import (
+    Account,
+    Baseline,
+    Commit,
+    MayLeave,
+    Prune,
+    Resume,
+    SnapshotHistory,
+)
 
 
 class Heartbeat(NamedTuple):
@@ -37,14 +45,13 @@ class Place(NamedTuple):
 class Start(NamedTuple):
     restarts: int
     place: Place | None  # None: as the agent's flags say
-    origin: int = 0  # tells this attempt's snapshots from those of any other
+    baseline: Baseline = Baseline()
 
 
 class Stop(NamedTuple):
     cause: Cause
     has_full_grace: bool  # the ranks get --grace, and not --restart_grace
     signal: int = 0  # with which the user has stopped the job
-    ranks_may_move: bool = False  # to other nodes, which will need their snapshots
 
 
 class Collect(NamedTuple):
@@ -72,6 +79,8 @@ class Alert(NamedTuple):
     host: str | None = None
     rank: int | None = None
     speaker: str = ""
+    from_step: int | None = None  # these two where the job has gone backwards
+    to_step: int | None = None
 
 
 class Dropped(NamedTuple):
@@ -103,10 +112,12 @@ class Finish(NamedTuple):
     dropped: tuple[Dropped, ...] = ()
     sick: tuple[str, ...] = ()  # the agents whose hardware it has failed on: others may do better
     releases_nodes: bool = False  # srun would wait for ever for one that it has done without
+    account: Account = Account()
 
 
 Watching = Collect | Examine | Stacks | Alert | Survey | Answer
-Command = Heartbeat | Prepare | Start | Stop | Watching | Signal | Refuse | Finish | Resume | Commit
+OfSnapshots = Resume | Commit | Prune | MayLeave
+Command = Heartbeat | Prepare | Start | Stop | Watching | Signal | Refuse | Finish | OfSnapshots
 
 
 class Order(NamedTuple):
@@ -148,10 +159,12 @@ class Summary(NamedTuple):
     restarts: int = 0
     failures: tuple[Failure, ...] = ()
     standing: Prepare | Stop | Finish | None = None  # the command that holds now
+    ending: Finish | None = None  # that is held back until the job's state is on disk
     history: SnapshotHistory = SnapshotHistory()
     blame: Blame = Blame()
     longest_pause: float = 0.0
     last_cause: str = ""
+    setback: Setback | None = None
     has_ended: bool = False  # as far as the job record goes
 
 

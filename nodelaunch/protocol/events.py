@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.evidence import Group, Progress, Stack, Symptom
 from nodelaunch.protocol.operating import Asked, Surveyed, Work
-from nodelaunch.protocol.snapshots import Offered, Saved
+from nodelaunch.protocol.snapshots import Offered, Saved, WantsToLeave, Written
 
 
 class Joined(NamedTuple):
@@ -104,7 +104,8 @@ class Exited(NamedTuple):
 
 State = Ready | Unfit | Started | Stopping | Stopped  # each supersedes those before it
 Watched = Beat | Collected | Examined | StacksAsked
-AgentEvent = Joined | State | Watched | Leaving | Exited | Offered | Saved | Asked | Surveyed
+OfSnapshots = Offered | Saved | Written | WantsToLeave
+AgentEvent = Joined | State | Watched | Leaving | Exited | OfSnapshots | Asked | Surveyed
 
 
 class Report(NamedTuple):

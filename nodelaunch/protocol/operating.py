@@ -46,6 +46,14 @@ class NodeState(NamedTuple):
     ranks: tuple[RankState, ...] = ()
 
 
+class Setback(NamedTuple):
+    """The job has started further back than it had been."""
+
+    event: str  # "rollback" or "state_lost"
+    from_step: int
+    to_step: int
+
+
 class Status(NamedTuple):
     phase: str  # "forming", "running", "stopping" or "ended"
     attempt: int
@@ -56,6 +64,7 @@ class Status(NamedTuple):
     step: int | None
     nodes: tuple[NodeState, ...]
     exit_status: int | None = None
+    setback: Setback | None = None  # the latest
 
 
 class Answer(NamedTuple):
@@ -96,6 +105,9 @@ class JobEvent(NamedTuple):
     work: Work | None = None
     stalled: float | None = None  # when the ranks stopped being of use
     noticed: float | None = None
+    from_step: int | None = None
+    to_step: int | None = None
+    saves_skipped: int | None = None
 
 
 News = JobEvent | Status  # for the process that hosts the coordinator

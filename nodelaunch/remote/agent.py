@@ -65,7 +65,9 @@ class Preflight:
 
         claim.release()
         spec = Spec.from_argv(asked.argv).replace(node_rank=asked.tokens.index(self._token))
-        driver = DriverInfo(asked.id, self._token, setup.lost_timeout, asked.coordinates)
+        driver = DriverInfo(
+            asked.id, self._token, setup.lost_timeout, asked.coordinates, asked.task
+        )
         job = NodeJob(spec, environ, driver)
         if spec.dry_run:
             ranks = job.plan().ranks

@@ -18,7 +18,7 @@ from nodelaunch.protocol import commands as do
 from nodelaunch.protocol import events as on
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.operating import Answer, Asked, JobEvent, Status
-from nodelaunch.protocol.snapshots import Resume
+from nodelaunch.protocol.snapshots import Prune, Resume
 from nodelaunch.remote.fleet import Fleet, Peer
 from nodelaunch.remote.inputs import Launch
 from nodelaunch.remote.observer import Observer
@@ -43,7 +43,7 @@ class Driver:
         """`record` is the folder for the job record, if there is a lasting one."""
         spec, self._folder = launch.spec, live.folder
         self._fleet, self._runtime, self._console = fleet, runtime, runtime.console
-        self._relay, self._narrator = Relay(spec, fleet, runtime.console), Narrator(spec)
+        self._relay, self._narrator = Relay(spec, fleet, runtime.console), Narrator(spec, spec)
         rendezvous = under_driver(agent, len(fleet.peers), spec.lost_timeout)
         self._beat = rendezvous.beat
         self._coordinator: Coordinator | Observer = (
@@ -124,6 +124,9 @@ class Driver:
                             self._console.tell(notice)
                     elif isinstance(command, Resume):
                         for notice in self._narrator.resumed(command):
+                            self._console.tell(notice)
+                    elif isinstance(command, Prune):
+                        for notice in self._narrator.written(command):
                             self._console.tell(notice)
                     elif isinstance(command, do.Alert):
                         self._console.warning(command.text)

@@ -61,7 +61,8 @@ class Preflight:
             agent = agent.replace(master_addr=address, master_port=port)
         coordinates = not is_open_to_others(spec, len(peers))
         allocates = spec.launcher == "slurm" and "SLURM_JOB_ID" not in launch.environ
-        fleet.send(m.PlanAsked(id, agent.argv(), list(fleet.by_token), coordinates, allocates))
+        tokens, task = list(fleet.by_token), launch.environ.get("SLURM_ARRAY_TASK_ID", "")
+        fleet.send(m.PlanAsked(id, agent.argv(), tokens, coordinates, allocates, task))
         return agent, self._gather(m.Planned, peers)
 
     def _choose_master(self, hostnames: Sequence[str]) -> tuple[str, int]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nodelaunch.protocol.operating import Work
+from nodelaunch.report.runrecord import SETBACKS, SNAPSHOT_WARNINGS
 from nodelaunch.wording import counted, duration
 
 Event = dict[str, Any]  # a line of a record
@@ -57,6 +58,7 @@ class History:
     began: float = 0.0
     ended: float = 0.0
     requeues: int = 0
+    saves_skipped: int = 0
     attempts: list[PastAttempt] = field(default_factory=list)
     nodes: list[Event] = field(default_factory=list)  # those that were dropped, lost or taken back
     warnings: list[Event] = field(default_factory=list)
@@ -191,6 +193,11 @@ class _Folder:
                 history.nodes.append(self._about_a_host(event))
             case "straggler" | "hang_warning" if len(history.warnings) < _MOST_WARNINGS:
                 history.warnings.append(self._about_a_host(event))
+            case name if name in SETBACKS:
+                steps = {key: int(event[key]) for key in ("from_step", "to_step")}
+                history.warnings.append(self._about_a_host(event) | steps)
+            case name if name in SNAPSHOT_WARNINGS and len(history.warnings) < _MOST_WARNINGS:
+                history.warnings.append(self._about_a_host(event))
             case "code":
                 self._note_code(event)
         history.ended = max(history.ended, time)
@@ -265,6 +272,7 @@ class _Folder:
     def _end_run(self, event: Event, time: float) -> None:
         history = self._history
         history.status, history.cause = event["status"], _cause(event["cause"])
+        history.saves_skipped += int(event.get("saves_skipped", 0))
         history.state = "failed" if history.status else "completed"
         self._spend(time, "stopping" if history.attempts and not self._running else "")
         self._phase, self._running = "stopping", None

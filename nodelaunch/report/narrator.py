@@ -9,8 +9,9 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Dropped, Finish, Notice, Prepare
 from nodelaunch.protocol.events import Stopped, Timing
-from nodelaunch.protocol.snapshots import Resume
+from nodelaunch.protocol.snapshots import Prune, Resume
 from nodelaunch.report.hosts import describe_hosts
+from nodelaunch.report.snapshots import describe_account
 from nodelaunch.report.text import describe_cause
 from nodelaunch.wording import counted
 
@@ -23,8 +24,9 @@ class _Past(NamedTuple):
 
 
 class Narrator:
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
+    def __init__(self, spec: Spec, typed: Spec | None) -> None:
+        """`typed` is the user's own command line, where that is known."""
+        self._spec, self._typed, self._writes = spec, typed, 0
         self._past: list[_Past] = []
         self._latest: _Past | None = None  # until its cause is settled
         self._stopped: dict[str, Stopped] = {}  # in that attempt, by host
@@ -42,15 +44,16 @@ class Narrator:
         if resume.action != "use" or self._resume:
             return
         self._resume = resume
-        lost = "" if resume.lost is None else f"; {counted(resume.lost, 'step')} lost"
-        if resume.why_older:
-            yield Notice("warning", f"{resume.why_older}, so it goes back to an older snapshot")
-        if resume.copy:
-            whence = f"step {resume.copy.step}, from {resume.whence}"
+        yield from (Notice("warning", text) for text in resume.passed_over)
+        if copy := resume.snapshot.copy:
+            lost = "" if resume.lost is None else f"; {counted(resume.lost, 'step')} lost"
+            whence = f"step {copy.step}, from {resume.whence}"
             yield Notice("info", f"resuming from the snapshot of {whence}{lost}")
-        elif resume.lost:
-            fix = "a lost node's shards come only from --snapshot_dir"
-            yield Notice("warning", f"no snapshot is complete on every rank{lost} ({fix})")
+
+    def written(self, prune: Prune) -> Iterator[Notice]:
+        if prune.folder and prune.serial > self._writes:
+            self._writes, copy = prune.serial, prune.copy
+            yield Notice("info", f"step {copy.step} is written to {prune.folder}/{copy.folder}")
 
     def restarting(self, prepare: Prepare) -> Iterator[Notice]:
         yield from self._tell_attempt(prepare.last)
@@ -81,6 +84,7 @@ class Narrator:
             yield Notice("error", describe_cause(cause))
         if cause and hosts:
             yield Notice("error", f"by host:\n{describe_hosts(by_host)}")
+        yield from describe_account(finish.account, bool(cause), self._typed)
 
     def _tell_attempt(self, cause: Cause) -> Iterator[Notice]:
         yield Notice("error", describe_cause(cause))
@@ -126,8 +130,8 @@ def _describe_attempts(attempts: Sequence[_Past]) -> str:
     lines = [f"{len(attempts)} attempts, with {_describe_gaps([a.timing for a in attempts])}:"]
     for (number, timing, cause, resume), following in zip_longest(attempts, attempts[1:]):
         line = f"  attempt {number} ran {timing.failed - timing.started:.1f} s"
-        if resume and resume.copy:
-            line += f" from step {resume.copy.step}"
+        if resume and resume.snapshot.copy:
+            line += f" from step {resume.snapshot.copy.step}"
             line += "" if resume.lost is None else f" ({counted(resume.lost, 'step')} lost)"
         if following:
             line += f", and the next started {following.timing.started - timing.failed:.2f} s later"

@@ -16,6 +16,8 @@ from nodelaunch.report.secrets import redact_arguments
 VERSION = 1
 JOB_RECORD, RUN_RECORD = "job.jsonl", "events.jsonl"
 RANK_LOGS = "logs"  # in a job folder
+SETBACKS = ("state_lost", "rollback")
+SNAPSHOT_WARNINGS = (*SETBACKS, "saves_skipped", "write_failed", "slow_write", "folder_not_shared")
 
 Fields = dict[str, object]
 

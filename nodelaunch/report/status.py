@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from statistics import median
 
-from nodelaunch.protocol.operating import RankState, Status
+from nodelaunch.protocol.operating import RankState, Setback, Status
 from nodelaunch.report.runrecord import Fields
 from nodelaunch.wording import amount, duration, table
 
@@ -20,12 +20,17 @@ def cells(status: Status) -> tuple[object, ...]:
     return status.attempt, status.restarts_left, _spares(status), progress
 
 
+def describe_setback(setback: Setback) -> str:
+    return f"{setback.event} from step {setback.from_step} to {setback.to_step}"
+
+
 def status_fields(status: Status) -> Fields:
     names = ("phase", "attempt", "restarts", "restarts_left", "step")
     return {name: getattr(status, name) for name in names} | {
         "last_cause": status.last_cause or None,
         "seconds_since_progress": status.quiet_for,
         "spares": _spares(status),
+        "setback": status.setback and status.setback._asdict(),
         "nodes": [
             {**node._asdict(), "ranks": [rank._asdict() for rank in node.ranks]}
             for node in status.nodes

@@ -21,6 +21,7 @@ def as_json(history: History) -> Fields:
         "seconds": history.seconds,
         "goodput": history.goodput,
         "requeues": history.requeues,
+        "saves_skipped": history.saves_skipped,
         "attempts": [_attempt_fields(attempt) for attempt in history.attempts],
         "causes": [
             {"summary": title, "count": len(attempts), "attempts": [a.attempt for a in attempts]}
@@ -80,6 +81,8 @@ def facts(history: History) -> list[str]:
     lines = [f"{wall} from {clock(history.began)}, in {' and '.join(counts)}"]
     if history.goodput is not None:
         lines.append(f"goodput {history.goodput:.1%}: training, of the time outside the queue")
+    if history.saves_skipped:
+        lines.append(f"{counted(history.saves_skipped, 'save')} did not become a snapshot")
     commits = [
         f"commit {(code['commit'] or 'unknown')[:12]}"
         + " with uncommitted changes" * bool(code["dirty"])

@@ -35,7 +35,10 @@ def describe_versions(machine: Machine) -> str:
 
 
 def describe_idle_flags(spec: Spec, plan: Plan) -> list[str]:
-    idle = spec.idle_flags(plan.world.has_rendezvous, bool(plan.attempt.log_folder))
+    attempt = plan.attempt
+    idle = spec.idle_flags(
+        plan.world.has_rendezvous, bool(attempt.log_folder), attempt.has_job_folder
+    )
     return [f"{flag} has no effect on this job" for flag in idle]
 
 

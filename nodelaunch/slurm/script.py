@@ -17,6 +17,7 @@ from nodelaunch.plan.names import (
     JOB_LOG,
     REQUEUES,
     RESULT_FOLDER,
+    WARNING_TIME,
     WARNING_VARIABLE,
 )
 from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
@@ -186,7 +187,7 @@ def render(
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
         + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning} '
-        + f"{REQUEUES}={spec.requeue or ''}\n"
+        + f"{WARNING_TIME}={spec.warning_time} {REQUEUES}={spec.requeue or ''}\n"
         + f'export {JOB_IDENTITY}="$nl_job $nl_attempts "{shlex.quote(job_name(spec))}\n',
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",

@@ -70,7 +70,7 @@ def training_step(spec: SubmitSpec, site: Site, nodes: int) -> str:
     has_gpus = bool(spec.gpus)
     if agent.is_torchrun and has_gpus and not spec.nproc_per_node:
         agent = agent.replace(nproc_per_node="gpu")
-    if spec.recovers or spec.snapshot_dir:  # the agents deal with failures among themselves
+    if spec.recovers or spec.names_snapshots:  # the agents deal with failures among themselves
         options = ["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]
     else:
         options = ["--kill-on-bad-exit=1"]

@@ -26,7 +26,10 @@ def save(step: int, state: object, *, replicated: bool = False) -> None:
 
 
 def load(*, weights_only: bool = True) -> tuple[int, Any] | None:
-    """The newest step that is complete on every rank, with this rank's state; None if none is.
+    """The newest step that is complete on every rank, with this rank's state.
+
+    None means that no snapshot was ever kept, or that all are known to be lost. If there are some
+    and none can be read, it raises LaunchError.
 
     What comes from disk is unpickled as by `torch.load`, with this `weights_only`.
     """

@@ -9,24 +9,30 @@ from typing import Any
 
 import torch
 
+from nodelaunch.snapshot.gpu import call_runtime, devices_for
 from nodelaunch.snapshot.header import Entry, Header
 from nodelaunch.snapshot.layout import Packed, unpack
 
 
 class Buffer:
+    """Its tensors are made outside inference mode, as they outlive the call that makes them."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._is_pinned = False
+        self._pinned_for = ""  # a GPU
+        self._has_tried_pinning = False
         self._table = b""
         self._entries: list[Entry] = []
         self._views: list[torch.Tensor] = []  # of those
 
+    @torch.inference_mode(False)
     def as_bytes(self) -> torch.Tensor:
         if len(self._bytes) != (size := os.fstat(self.fd).st_size):
-            if self._is_pinned:
-                _cuda_runtime().cudaHostUnregister(self._bytes.data_ptr())
-            self._table, self._views, self._is_pinned = b"", [], False
+            if self._pinned_for:
+                call_runtime(self._pinned_for, "cudaHostUnregister", self._bytes.data_ptr())
+            self._table, self._views = b"", []
+            self._pinned_for, self._has_tried_pinning = "", False
             mapped = mmap.mmap(self.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
             self._bytes = torch.frombuffer(mapped, dtype=torch.uint8)
         return self._bytes
@@ -34,9 +40,10 @@ class Buffer:
     def write(self, packed: Packed) -> None:
         """A GPU's tensors are copied on its current stream, behind the work that changes them."""
         gpus = self._prepare(packed.header)
-        if gpus and not self._is_pinned:  # without it the copy is slower, and still right
-            _cuda_runtime().cudaHostRegister(self._bytes.data_ptr(), len(self._bytes), 1)
-            self._is_pinned = True
+        if gpus and not self._has_tried_pinning:  # without it the copy is slower, and still right
+            self._has_tried_pinning, whole = True, self._bytes
+            if call_runtime(gpus[0], "cudaHostRegister", whole.data_ptr(), len(whole), 1):
+                self._pinned_for = gpus[0]
         with torch.no_grad():
             if self._views and not gpus and hasattr(torch, "_foreach_copy_"):  # since torch 2.1
                 torch._foreach_copy_(self._views, packed.tensors)
@@ -47,15 +54,17 @@ class Buffer:
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
 
-    def read(self, weights_only: bool, is_replicated: bool) -> Any:
+    @torch.inference_mode(False)
+    def read(self, weights_only: bool) -> Any:
         self._prepare(header := Header.read(self.fd))
-        devices = {name: _device_for(name, is_replicated) for name in self._devices}
+        devices = devices_for(self._devices)
         tensors = [
             view.to(devices[entry.device], copy=True).requires_grad_(entry.requires_grad)
             for view, entry in zip(self._views, self._entries, strict=True)
         ]
         return unpack(header, tensors, weights_only)
 
+    @torch.inference_mode(False)
     def _prepare(self, header: Header) -> Sequence[str]:
         """Make the views for it. Returns its GPUs."""
         whole = self.as_bytes()
@@ -75,15 +84,3 @@ def _views(whole: torch.Tensor, entries: Iterable[Entry]) -> list[torch.Tensor]:
         flat, each = typed[dtype]
         views.append(flat.as_strided(shape, stride, offset // each))
     return views
-
-
-def _device_for(name: str, is_replicated: bool) -> str:
-    """Replicated state was saved by another rank, and so on another GPU than ours."""
-    kind = name.partition(":")[0]
-    if kind == "cuda" and not torch.cuda.is_available():
-        return "cpu"
-    return kind if is_replicated else name
-
-
-def _cuda_runtime() -> Any:
-    return torch.cuda.cudart()  # type: ignore[no-untyped-call]

@@ -9,30 +9,41 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.errors import LAUNCH_FAILED, LaunchError, SnapshotError
 from nodelaunch.protocol import snapshots as m
 from nodelaunch.protocol.codec import Decoder, encode
 
 if TYPE_CHECKING:
     from nodelaunch.snapshot.buffer import Buffer
+    from nodelaunch.snapshot.layout import Packed
 
 _SLOW = 60.0  # seconds after which a wait in load() is explained
+_MOST_OFFERED = 16  # steps of a folder, so that the list fits in one message
 
 
 @functools.cache
 def connect() -> Client | None:
-    """None, said once, if no launcher holds our snapshots."""
-    why = "this script was not started by nodelaunch"
-    if state := os.environ.get("NODELAUNCH_RANK_STATE"):
-        try:
-            client = Client(*os.path.split(state))
-            if not (why := client.welcome.problem):
-                return client
-        except OSError as error:
-            why = f"the launcher does not answer ({error.strerror}); it may be of another version"
-    if os.environ.get("RANK", "0") == "0":
-        _warn(f"no launcher holds the snapshots, so none is kept: {why}")
-    return None
+    """None, said once, if the script was not started by nodelaunch."""
+    if (state := os.environ.get("NODELAUNCH_RANK_STATE")) is None:
+        if os.environ.get("RANK", "0") == "0":
+            why = "this script was not started by nodelaunch"
+            _warn(f"no launcher holds the snapshots, so none is kept: {why}")
+        return None
+    if not state:
+        raise SnapshotError(
+            "snapshots need the launcher's state folder, and it could not make one; name a folder "
+            "that you may write to in NODELAUNCH_STATE_DIR"
+        )
+    folder, local_rank = os.path.split(state)
+    try:
+        return Client(folder, int(local_rank))
+    except (OSError, ValueError) as error:
+        raise LaunchError(
+            f"the launcher that holds the snapshots does not answer at {folder}/{m.SOCKET} "
+            f"({getattr(error, 'strerror', error)}); that folder may have been emptied or be "
+            "hidden from this process, or the launcher is of another version",
+            LAUNCH_FAILED,
+        ) from None
 
 
 def _warn(text: str) -> None:
@@ -40,8 +51,8 @@ def _warn(text: str) -> None:
 
 
 class Client:
-    def __init__(self, folder: str, local_rank: str) -> None:
-        self._local_rank, self._rank = int(local_rank), int(os.environ.get("RANK", "0"))
+    def __init__(self, folder: str, local_rank: int) -> None:
+        self._local_rank, self._rank = local_rank, int(os.environ.get("RANK", "0"))
         self._pid, self._decoder = os.getpid(), Decoder(m)
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(None)
@@ -50,15 +61,19 @@ class Client:
             self._socket.connect(f"/proc/self/fd/{handle}/{m.SOCKET}")
         finally:
             os.close(handle)
-        self.welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
+        self._welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
         self._buffers: dict[int, Buffer] = {}
         self._is_saving = False
+        self._must_check_values = True  # for what a load from disk would refuse
+
+    # Saving
 
     def save(self, step: int, state: object, is_replicated: bool) -> None:
+        why = self._welcome.problem
         if self._is_saving:
-            _warn(
-                f"step {step} is not saved: a signal handler or a thread came during another save"
-            )
+            why = f"a signal handler or a thread saved step {step} during another save"
+        if why:
+            self._tell(m.Skipped(self._local_rank, why))
             return
         self._is_saving = True
         try:
@@ -67,85 +82,119 @@ class Client:
             self._is_saving = False
 
     def _save(self, step: int, state: object, is_replicated: bool) -> None:
-        _, buffer = self._ask(m.Begin(self._local_rank, step, is_replicated))
-        if not buffer:
-            return
+        from nodelaunch.snapshot.gpu import has_aborted_collective
         from nodelaunch.snapshot.layout import Packed
 
-        is_whole = False
+        grant, buffer = self._ask(m.Begin(self._local_rank, step, is_replicated))
+        if not grant.must_fill:
+            return
+        problem = f"the save of step {step} has raised an error on rank {self._rank}"
         try:
-            packed = Packed(state, is_replicated)
-            self._reserve(buffer, packed.size)
-            buffer.write(packed)
-            is_whole = True
+            if buffer:
+                packed = Packed(state, is_replicated)
+                readers = self._welcome.local_size if is_replicated else 1
+                self._reserve(buffer, packed.size, packed.host_size * readers)
+                buffer.write(packed)
+                self._check_values(packed)
+            # Asked after the copy, which has waited for the step's collectives.
+            is_spoilt = has_aborted_collective()
+            problem = f"a collective was aborted on rank {self._rank}" if is_spoilt else ""
         finally:
-            self._socket.send(encode(m.End(self._local_rank, is_whole)))
+            self._tell(m.End(self._local_rank, problem))
+
+    def _check_values(self, packed: Packed) -> None:
+        if self._must_check_values:
+            self._must_check_values = False
+            if why := packed.why_unsafe():
+                self._tell(m.Caution(f"a new job could not load this snapshot from disk: {why}"))
+
+    # Loading
 
     def load(self, weights_only: bool) -> tuple[int, Any] | None:
-        import torch.distributed as dist
+        from nodelaunch.snapshot.gpu import has_group
 
-        from nodelaunch.snapshot import files
-
-        on_disk, trouble = [], ""
-        try:
-            on_disk = files.list_copies(self.welcome.folder, self._rank)
-        except OSError as error:
-            _warn(trouble := f"cannot read {self.welcome.folder}: {error.strerror}")
-        has_group = dist.is_available() and dist.is_initialized()
+        if self._welcome.problem:
+            return None
+        self._must_check_values &= weights_only
+        offer = m.Offer(self._local_rank, has_group())
+        if self._local_rank == 0:
+            offer = self._with_steps_on_disk(offer)
         while True:
-            grant, buffer = self._ask(m.Offer(self._local_rank, tuple(on_disk), has_group))
+            grant, buffer = self._ask(offer)
             assert grant.resume
-            action, copy = grant.resume.action, grant.resume.copy
-            if not copy and trouble:  # to start afresh would supersede what is there
-                raise LaunchError(trouble, LAUNCH_FAILED)
-            if not copy:
-                return None
+            action, copy = grant.resume.action, grant.resume.snapshot.copy
             if action == "refuse":
-                raise LaunchError(_refusal(copy), LAUNCH_FAILED)
+                raise SnapshotError(grant.resume.problem)
             if action == "use":
-                assert buffer
-                return copy.step, buffer.read(weights_only, is_replicated=not copy.world)
-            reserve = functools.partial(self._reserve, buffer)
-            is_whole = True
-            if action == "fetch":
-                from nodelaunch.snapshot.transfer import broadcast
-
-                is_ours = grant.must_fill or grant.resume.source == self._rank
-                broadcast(buffer if is_ours else None, grant.resume.source, reserve)
-            elif copy in on_disk:
-                on_disk.remove(copy)  # it is in memory next time, or else of no use
-                if buffer and grant.must_fill:
-                    path = f"{self.welcome.folder}/{copy.file(self._rank)}"
-                    if problem := files.read_file(path, buffer.fd, reserve):
-                        _warn(
-                            f"the snapshot {path} cannot be used ({problem}); trying an older one"
-                        )
-                    is_whole = not problem
-            else:
-                is_whole = False
+                return (copy.step, buffer.read(weights_only)) if buffer else None
+            problem = self._fill(buffer, grant.resume, grant.must_fill)
             if grant.must_fill:
-                self._socket.send(encode(m.End(self._local_rank, is_whole)))
+                self._tell(m.End(self._local_rank, problem))
 
-    def _reserve(self, buffer: Buffer | None, size: int) -> None:
+    def _fill(self, buffer: Buffer | None, resume: m.Resume, must_fill: bool) -> str:
+        """Returns why the buffer could not be filled, if it could not."""
+        from nodelaunch.snapshot import archive, steps, transfer
+
+        reserve = functools.partial(self._reserve, buffer)
+        copy, _, is_in_source = resume.snapshot
+        if resume.action == "fetch":
+            is_ours = must_fill or resume.sender == self._rank
+            transfer.broadcast(buffer if is_ours else None, resume.sender, reserve)
+        elif buffer and must_fill:
+            folder = self._welcome.source if is_in_source else self._welcome.folder
+            path = f"{steps.path_of(folder, copy)}/{copy.file(self._rank)}"
+            return archive.read_file(path, buffer.fd, reserve)
+        return ""
+
+    def _with_steps_on_disk(self, offer: m.Offer) -> m.Offer:
+        from nodelaunch.control.lineage import precedence
+        from nodelaunch.snapshot import steps
+
+        own, source, local_size, _ = self._welcome
+        size, on_disk = int(os.environ["WORLD_SIZE"]), []
+        for folder, is_in_source in ((own, False), (source, True)):
+            try:
+                found = steps.list_steps(folder) if folder else []
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                offer = offer._replace(problem=f"cannot read {folder} ({error.strerror})")
+                continue
+            if not is_in_source:
+                offer = offer._replace(origins=tuple({step.copy.origin for step in found}))
+            likeliest = sorted(found, key=precedence)[-_MOST_OFFERED:]
+            for step in {*likeliest, *sorted(found, key=lambda s: s.copy)[-_MOST_OFFERED:]}:
+                copy, ranks = step.copy, range(self._rank, self._rank + local_size)
+                ranks = ranks if copy.world == size else range(copy.world or 1)
+                problem = steps.why_incomplete(steps.path_of(folder, copy), copy, ranks)
+                on_disk.append(step._replace(is_in_source=is_in_source, problem=problem))
+        return offer._replace(on_disk=tuple(on_disk))
+
+    # The socket
+
+    def _reserve(self, buffer: Buffer | None, size: int, loaded_size: int = 0) -> None:
         if buffer and os.fstat(buffer.fd).st_size < size:
-            self._ask(m.Reserve(self._local_rank, size))
+            self._ask(m.Reserve(self._local_rank, size, loaded_size))
 
-    def _ask(self, request: m.Offer | m.Begin | m.Reserve) -> tuple[m.Grant, Buffer | None]:
+    def _tell(self, message: object) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "snapshots belong to the rank's own process, and this is a fork of it"
             )
-        self._socket.send(encode(request))
+        self._socket.send(encode(message))
+
+    def _ask(self, request: m.Offer | m.Begin | m.Reserve) -> tuple[m.Grant, Buffer | None]:
+        self._tell(request)
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         if isinstance(request, m.Offer) and not poll.poll(_SLOW * 1000):
             _warn(f"rank {self._rank} still waits in snapshot.load(), which every rank must call")
-        data, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        data, fds, _, _ = socket.recv_fds(self._socket, 1 << 18, 1)
         if not data:
             raise LaunchError("the launcher that held the snapshots has gone", LAUNCH_FAILED)
         grant: m.Grant = self._decoder.decode(data)
         if grant.problem:
-            raise LaunchError(grant.problem, LAUNCH_FAILED)
+            raise (SnapshotError if grant.is_final else LaunchError)(grant.problem, LAUNCH_FAILED)
         if grant.buffer is None:
             return grant, None
         if grant.buffer in self._buffers:
@@ -156,15 +205,3 @@ class Client:
             os.set_inheritable(fds[0], False)
             self._buffers[grant.buffer] = Buffer(fds[0])
         return grant, self._buffers[grant.buffer]
-
-
-def _refusal(copy: m.Copy) -> str:
-    newest = f"the newest snapshot, of step {copy.step},"
-    if not copy.world:
-        fix = "call init_process_group() before snapshot.load()"
-        return f"{newest} must come from another node, which needs a process group; {fix}"
-    return (
-        f"{newest} is sharded over {copy.world} ranks, and the job has {os.environ['WORLD_SIZE']}; "
-        "run it with as many, or start afresh with another --snapshot_dir. State that is the same "
-        "on every rank fits any number when it is saved with replicated=True"
-    )

@@ -7,12 +7,13 @@ import io
 import json
 import math
 import pickle
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from nodelaunch.errors import LAUNCH_FAILED, LaunchError
+from nodelaunch.errors import SnapshotError
 from nodelaunch.snapshot.header import ALIGNMENT, Entry, Header
 
 Form = tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, bool]
@@ -48,9 +49,21 @@ class Packed:
             persistent_id = staticmethod(number_of)
 
         Pickler(skeleton := io.BytesIO(), protocol=2).dump(state)  # as torch.load wants it
-        start, table = _lay_out(tuple(forms))
+        start, table, self.host_size = _lay_out(tuple(forms))
         self.header = Header(start, table, skeleton.getvalue())
         self.size = self.header.end
+
+    def why_unsafe(self) -> str:
+        """Why load() would refuse it from disk; empty if it would not."""
+        try:
+            from nodelaunch.snapshot.safeloading import unpickle_safely
+
+            unpickle_safely(self.header.skeleton, self.tensors)
+        except pickle.UnpicklingError as error:
+            return _explain(error)
+        except Exception:  # this is only a rehearsal, and must not fail the save
+            return ""
+        return ""
 
 
 def _signs(tensor: torch.Tensor) -> tuple[bool, bool]:
@@ -63,7 +76,8 @@ def _refuse_shards(value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=1)  # it is mostly that of the last step
-def _lay_out(forms: Sequence[Form]) -> tuple[int, bytes]:
+def _lay_out(forms: Sequence[Form]) -> tuple[int, bytes, int]:
+    """Where the table begins, the table, and the size of the tensors that are on the CPU."""
     entries, offset = [], ALIGNMENT
     for dtype, shape, stride, device, requires_grad in forms:
         size = shape.numel() * torch.empty(0, dtype=dtype, device="cpu").element_size()
@@ -71,7 +85,8 @@ def _lay_out(forms: Sequence[Form]) -> tuple[int, bytes]:
         dense = _dense_strides(shape, stride)
         entries.append(Entry(offset, size, name, shape, dense, str(device), requires_grad))
         offset += -(-size // ALIGNMENT) * ALIGNMENT
-    return offset, json.dumps(entries).encode()
+    host_size = sum(entry.size for entry in entries if entry.device == "cpu")
+    return offset, json.dumps(entries).encode(), host_size
 
 
 def _dense_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
@@ -86,20 +101,21 @@ def _dense_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ..
 
 
 def unpack(header: Header, tensors: Sequence[torch.Tensor], weights_only: bool) -> Any:
-    is_guarded = weights_only and header.is_from_disk
-    base: Any = pickle.Unpickler
-    if is_guarded:
-        from torch._weights_only_unpickler import Unpickler
-
-        base = Unpickler
-    unpickler = type("Unpickler", (base,), {"persistent_load": tensors.__getitem__})
-    try:
+    if not (weights_only and header.is_from_disk):
+        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": tensors.__getitem__})
         return unpickler(io.BytesIO(header.skeleton), encoding="utf-8").load()
+    from nodelaunch.snapshot.safeloading import unpickle_safely
+
+    try:
+        return unpickle_safely(header.skeleton, tensors)
     except pickle.UnpicklingError as error:
-        if not is_guarded:
-            raise
-        raise LaunchError(
-            "the snapshot on disk holds more than tensors and plain values, and to read it could "
-            f"run code from it: {error} If you trust it, call snapshot.load(weights_only=False)",
-            LAUNCH_FAILED,
-        ) from None
+        raise SnapshotError(f"the snapshot on disk is not loaded: {_explain(error)}") from None
+
+
+def _explain(error: pickle.UnpicklingError) -> str:
+    found = re.search(r"GLOBAL (\S+)", str(error))
+    return (
+        f"it holds more than tensors and plain values ({found[1] if found else error}), and to "
+        "read it could run code from the file. Save such an object's state_dict(), or allow its "
+        "class with torch.serialization.add_safe_globals, or call snapshot.load(weights_only=False)"
+    )

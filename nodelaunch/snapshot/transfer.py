@@ -8,15 +8,17 @@ import torch
 import torch.distributed as dist
 
 from nodelaunch.snapshot.buffer import Buffer
+from nodelaunch.snapshot.gpu import transfer_device
 from nodelaunch.snapshot.header import Header
 
 _PIECE = 64 << 20
 
 
+@torch.inference_mode(False)
 def broadcast(buffer: Buffer | None, source: int, reserve: Callable[[int], None]) -> None:
     """Every rank takes part. One with no `buffer` throws the bytes away."""
     is_source = dist.get_rank() == source
-    device = "cuda" if "nccl" in dist.get_backend() and torch.cuda.is_available() else "cpu"
+    device = transfer_device()
     total = torch.tensor(Header.read(buffer.fd).end if buffer and is_source else 0, device=device)
     dist.broadcast(total, source)
     size = int(total)

@@ -20,6 +20,11 @@ class Link:
     name = "the coordinator"
     trouble = ""  # why it does not get through, for now
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether it will never get through again."""
+        return False
+
     def send(self, report: Report) -> None:
         raise NotImplementedError
 

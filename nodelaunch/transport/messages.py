@@ -61,6 +61,7 @@ class PlanAsked(NamedTuple):
     tokens: Sequence[str]
     coordinates: bool
     owns_allocation: bool  # its srun has made one, which nobody else would release
+    task: str = ""  # of the Slurm array that the driver runs in
 
 
 class Planned(NamedTuple):

@@ -121,6 +121,10 @@ class StdioLink(Link):
         runtime.loop.after(0, listen)  # what has come already must wait until the agent has joined
         self._count_silence()
 
+    @property
+    def is_broken(self) -> bool:
+        return self._at_store.is_broken if self._at_store else self._console.is_orphaned
+
     def send(self, report: Report) -> None:
         if self._at_store:
             self._at_store.send(report)

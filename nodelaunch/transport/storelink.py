@@ -31,7 +31,7 @@ class StoreLink(Link):
     ) -> None:
         self.name = enrolment.store.name
         self._runtime, self._on_order, self._rendezvous = runtime, on_order, enrolment.rendezvous
-        self._is_needed = False
+        self._is_needed = self._has_failed = False
         self._line, theirs = socket.socketpair()
         self._log = nameless_file()
         # Before 2.4, torch's stores allocate without the GIL, which only libc's allocator bears.
@@ -43,6 +43,10 @@ class StoreLink(Link):
         self._out = PipeOutlet(runtime.loop, self._line.fileno())
         self._out.write(encode(enrolment) + b"\n")
         LineReader(runtime.loop, self._line.fileno(), self._on_line, lambda: None)
+
+    @property
+    def is_broken(self) -> bool:
+        return self._has_failed
 
     def send(self, report: Report) -> None:
         self._out.write(encode(report) + b"\n")
@@ -78,5 +82,5 @@ class StoreLink(Link):
         self._fail(f"the store client has ended with status {code}: {said}", LAUNCH_FAILED)
 
     def _fail(self, why: str, status: int) -> None:
-        self._is_needed = False
+        self._is_needed, self._has_failed = False, True
         self._runtime.signals.end_job(Cause.now("launch", status, why))

@@ -1,14 +1,11 @@
 """The coordinator keeps its promises in any history, and would not without each of its guards."""
 
-import inspect
 import random
-import sys
-import textwrap
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from simulation import Simulation, make_scenario
+from simulation import Simulation, make_scenario, remove_guard
 
 from nodelaunch.control.agentstate import AgentState
 from nodelaunch.control.attempt import Attempt
@@ -41,13 +38,7 @@ GUARDS = {
 
 @pytest.mark.parametrize("guard", GUARDS)
 def test_simulation_fails_without_a_guard(guard, monkeypatch):
-    method, old, new = GUARDS[guard]
-    source, names = textwrap.dedent(inspect.getsource(method)), vars(sys.modules[method.__module__])
-    assert old in source
-    defined = {}
-    exec("from __future__ import annotations\n" + source.replace(old, new), names, defined)
-    owner, name = method.__qualname__.split(".")
-    monkeypatch.setattr(names[owner], name, defined[name])
+    remove_guard(monkeypatch, *GUARDS[guard])
     with pytest.raises(AssertionError):
         for seed in range(20_000):
             Simulation(make_scenario(random.Random(seed).randint)).run()

@@ -7,4 +7,3 @@ from harness import PEER_TORCH, need_torch
 def _torch(box):
     need_torch(PEER_TORCH)
     box.env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    box.flags += ["--preload=torch", "--restart_backoff=0", "--no_standby"]

@@ -1,6 +1,7 @@
 """What a rank saves is what it gets back, whenever it is killed."""
 
 import contextlib
+import json
 import os
 import random
 import re
@@ -130,18 +131,19 @@ RANDOM_WALK = """
 def test_kills_at_random_moments_change_no_bit(box, kills):
     chance = random.Random(15)
     flags = ["--max_restarts=1000", "--snapshot_dir=d", "--snapshot_interval=0.3"]
+    flags += ["--preload=torch", "--restart_backoff=0"]  # or the kills would take many minutes
     job = box.launch(3, RANDOM_WALK, *flags)
     for attempt in range(kills):
         found = (box.read(f"resumed-{attempt}-{rank}").split() for rank in range(3))
         pids, steps = zip(*found, strict=True)
         assert len(set(steps)) == 1
         time.sleep(chance.uniform(0, 0.04))  # the random moment
-        if attempt == kills - 1:
-            box.mark("finish")
         for helper in job.supervisor.children() if chance.random() < 0.2 else ():
             with contextlib.suppress(psutil.Error):
                 if "snapshot.files" in " ".join(helper.cmdline()):
                     helper.kill()
+        if attempt == kills - 1:
+            box.mark("finish")
         psutil.Process(int(chance.choice(pids))).kill()
     assert job.wait() == 0 and job.out.count("bit for bit") == 3 and int(steps[0]) > kills / 4
     for path in box.path.glob("d/*/*.pt"):
@@ -170,7 +172,9 @@ def test_rank_that_runs_ahead_keeps_the_complete_step(box):
         mark("ahead"); idle()
     """
     job = box.launch(2, source, "--max_restarts=1", "--log_dir=logs")
-    assert job.wait() == 0 and job.err.count("every rank must save the same steps") == 1
+    assert job.wait() == 0 and job.err.count("saves are being skipped: ") == 1
+    assert "6 saves did not become a snapshot" in job.err.splitlines()[-1]
+    assert "6 saves did not become a snapshot" in box.run("report", "logs").out
     assert sorted(job.out.splitlines()) == ["resumed 1 one of 0", "resumed 1 one of 1"]
     assert re.search(r"attempt 1 ran .* from step 1 \(7 steps lost\)", job.err)
     (event,) = (event for event in events(box, "resume") if event["attempt"])
@@ -186,9 +190,91 @@ def test_state_that_keeps_failing_is_left_for_an_older_one(box):
             snapshot.save(1, "good"); snapshot.save(2, state := "poisoned")
         sys.exit(state == "poisoned")
     """
-    job = box.launch(1, source, "--max_restarts=5")
+    job = box.launch(1, source, "--max_restarts=5", "--log_dir=logs")
     assert job.wait() == 0 and job.out.split()[1::2] == ["0", "2", "2", "1"]
-    assert "2 attempts have failed without passing step 2, so it goes back" in job.err
+    assert "going back from step 2 to step 1: 2 attempts have failed without passing" in job.err
+    assert list(box.path.glob("nodelaunch-jobs/*/snapshots/step-000000002-*/*.pt"))
+    (warning,) = json.loads(box.run("report", "logs", "--json").out)["warnings"]
+    assert [warning[key] for key in ("event", "from_step", "to_step")] == ["rollback", 2, 1]
+    assert "rollback from step 2 to 1" in box.run("status", "logs").out
+
+
+def test_newest_state_is_used_again_once_an_older_has_failed_alike(box):
+    source = """
+        from nodelaunch import snapshot
+        step, _ = snapshot.load() or (0, None)
+        print("from", step)
+        if not ATTEMPT: snapshot.save(100, 0); snapshot.save(399, 0)
+        if ATTEMPT < 9: raise ConnectionRefusedError(f"try {ATTEMPT}")
+        ready(); idle()
+    """
+    job = box.launch(1, source, "--max_restarts=20", "--restart_backoff=0")
+    box.ready(1)
+    assert job.out.split()[1::2] == ["0", "399", "399", "100", *["399"] * 6]
+    (live,) = json.loads(box.run("status", "--json").out)["foreground"]
+    assert live["live"]["setback"] == {"event": "rollback", "from_step": 399, "to_step": 100}
+
+
+def test_replicated_step_is_complete_only_once_every_rank_has_reached_it(box):
+    source = """
+        from nodelaunch import snapshot
+        if saved := snapshot.load(): print("from", saved[0]); sys.exit()
+        for step in (1, 2, 3):
+            if (RANK, step) == (1, 3): idle()
+            snapshot.save(step, step, replicated=True)
+        sys.exit(1)
+    """
+    job = box.launch(2, source, "--max_restarts=1")
+    assert job.wait() == 0 and job.out == "from 2\n" * 2
+
+
+@pytest.mark.parametrize("steps", ["range(RANK, 6, 2)", "[1] * (1 - RANK)"])
+def test_ranks_that_disagree_about_the_step_are_told_so(box, steps):
+    job = box.launch(2, START + f"for step in {steps}: snapshot.save(step, 0)", "--snapshot_dir=d")
+    assert job.wait() == 0 and not list(box.path.glob("d/step-*"))
+    assert re.search(r"\d saves? did not become a snapshot: .* same steps\n$", job.err)
+
+
+def test_agents_with_no_common_coordinator_say_that_they_keep_nothing(box):
+    source = START + "assert not snapshot.load(); snapshot.save(1, 0); snapshot.save(2, 0)"
+    job = box.launch(1, source, "--nnodes=2", "--node_rank=1")
+    assert job.wait() == 0 and job.err.count("saves are being skipped: the agents have no") == 1
+    assert "2 saves did not become a snapshot" in job.err
+
+
+def test_save_under_inference_mode_spoils_no_later_one(box):
+    source = """
+        import torch; from nodelaunch import snapshot
+        with torch.inference_mode():
+            for step in (1, 2): snapshot.save(step, torch.ones(3) * step)
+        for step in (3, 4): snapshot.save(step, torch.ones(3) * step)
+        with torch.inference_mode(): _, state = snapshot.load()
+        print(state.add_(1).tolist())
+    """
+    job = box.launch(1, source)
+    assert job.wait() == 0 and job.out == "[5.0, 5.0, 5.0]\n"
+
+
+@pytest.mark.parametrize("when", ["before the failure", "before the load"])
+def test_emptied_state_folder_costs_no_step(box, when):
+    source = f"""
+        import shutil; from nodelaunch import snapshot
+        def empty(): shutil.rmtree(os.environ["NODELAUNCH_STATE_DIR"])
+        if ATTEMPT == 1 and "load" in {when!r}: empty()
+        if saved := snapshot.load(): snapshot.save(5001, 0); print("from", saved[0]); sys.exit()
+        snapshot.save(5000, 0)
+        if "failure" in {when!r}: empty()
+        sys.exit(1)
+    """
+    job = box.launch(1, source, "--max_restarts=2", "--snapshot_dir=d")
+    assert job.wait() == 0 and job.out == "from 5000\n" and "step 5001 is written" in job.err
+    assert ("does not answer" in job.err) == ("load" in when)
+
+
+def test_launcher_with_no_state_folder_is_an_error_and_not_a_fresh_start(box):
+    env = {"NODELAUNCH_STATE_DIR": "/proc/state"}
+    job = box.launch(1, START + "snapshot.load()", "--max_restarts=3", env=env)
+    assert job.wait() == 1 and "NODELAUNCH_STATE_DIR" in job.report and "restart 1" not in job.err
 
 
 def test_save_from_a_handler_inside_a_save_harms_nothing(box):
@@ -201,7 +287,7 @@ def test_save_from_a_handler_inside_a_save_harms_nothing(box):
         print(snapshot.load())
     """
     job = box.launch(1, source)
-    assert job.wait() == 0 and "(1, 0)" in job.out and "step 2 is not saved" in job.err
+    assert job.wait() == 0 and "(1, 0)" in job.out and "saved step 2 during another" in job.err
 
 
 def test_saves_are_progress_and_their_end_is_a_hang(box):
@@ -228,10 +314,11 @@ def test_memory_is_two_copies_of_the_supervisors_and_goes_with_it(box):
 
 def test_state_that_will_not_fit_is_refused_before_it_is_copied(box):
     write_sysroot(box.path / "root")
-    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 150000 kB\n")
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 180000 kB\n")
     source = START + "snapshot.save(1, torch.ones(1 << 23))"
     job = box.launch(1, source, env={"NODELAUNCH_SYSROOT": "root"})
-    assert job.wait() == 1 and "snapshots need 65 MiB more memory, for two copies" in job.report
+    assert job.wait() == 1 and "need 97 MiB more memory, for two copies" in job.report
+    assert "and the 32 MiB that load() makes of it" in job.report
 
 
 @pytest.mark.parametrize(
@@ -279,7 +366,7 @@ def test_ordinary_user_has_snapshots(public):
 )
 @pytest.mark.slow
 def test_examples_resume_to_the_same_weights(box, script):
-    words = ["--nproc=2", "--preload=torch,torch._dynamo", "--max_restarts=1", "--snapshot_dir"]
+    words = ["--nproc=2", "--max_restarts=1", "--snapshot_dir"]
     calm = box.run(*words, "calm", *script, "--steps=20")
     killed = box.run(*words, "d", *script, "--steps=12", "--crash_at=8")
     resumed = box.run(*words, "d", *script, "--steps=20")

@@ -1,0 +1,84 @@
+"""The promises of snapshots hold in any history, and would not without each of their guards."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simulation import remove_guard
+from snapshotmodel import make_story, run_story
+
+from nodelaunch.control import lineage
+from nodelaunch.control.coordinator import Coordinator
+from nodelaunch.control.roster import Roster
+from nodelaunch.control.slots import Slots
+from nodelaunch.control.snapshots import Ledger
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_promises_hold(data):
+    jobs = run_story(make_story(lambda *bounds: data.draw(st.integers(*bounds))))
+    assert not any(node.is_alive for job in jobs for node in job.nodes)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_promises_hold_in_ten_thousand_stories():
+    events = set()
+    for seed in range(10_000):
+        events.update(*(job.events for job in run_story(make_story(random.Random(seed).randint))))
+    assert {"rollback", "state_lost", "write_failed", "node_dropped", "node_kept"} <= events
+
+
+GUARDS = {
+    "only ancestors go": (
+        (lineage.to_prune, "is_ancestor(step.copy, newest, record.lineage)", "step.copy < newest"),
+        "no whole descendant",
+    ),
+    "unloaded runs hide nothing": (
+        (lineage.precedence, "step.lineage.unloaded_since if step.lineage else 0", "0"),
+        "another run's state",
+    ),
+    "written before a node is dropped": (
+        (Ledger.must_write_before, "self._is_out_of_reach(members) or", "False or"),
+        "lost for no reason",
+    ),
+    "written at the end": (
+        (Coordinator._finish_once_written, "and not self._secure()", "and False"),
+        "has not reached the disk",
+    ),
+    "a failed last write fails the job": (
+        (Coordinator._finish_once_written, "account.problem and not cause", "False"),
+        "has not reached the disk",
+    ),
+    "written before going back": (
+        (Ledger._choose, " and not self._is_unwritten()", ""),
+        "has destroyed the state",
+    ),
+    "going back is told": (
+        (Ledger._use, "elif choice.passed_over:", "elif False:"),
+        "without a word",
+    ),
+    "every rank has reached it": (
+        (Slots.on_end, "all(each.finished ==", "any(each.finished =="),
+        "has not reached that step",
+    ),
+    "a copy is kept while it is written": (
+        (Slots._free_slot, "for task in self.tasks", "for task in ()"),
+        "changed while written",
+    ),
+    "shards keep their world": (
+        (Roster.usable, "if self.required_nodes:", "if False:"),
+        "is sharded over|does not end",
+    ),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_model_fails_without_a_guard(guard, monkeypatch):
+    change, broken_promise = GUARDS[guard]
+    remove_guard(monkeypatch, *change)
+    with pytest.raises(AssertionError, match=broken_promise):
+        for seed in range(3000):
+            run_story(make_story(random.Random(seed).randint))
