@@ -18,7 +18,7 @@ from nodelaunch.config.spec import Spec
 from harness import LAUNCHER, ROOT, free_port, need_torch, world_info
 from machines import write_sysroot
 
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 # The testbed has three hosts with two GPUs each.
 ON_THE_TESTBED = {
     "boxa": "node1",

@@ -137,6 +137,16 @@ def test_nccl_ranks_restart_after_a_kill_in_a_collective(box, gpus, flags):
     assert events(box, "recovery")[0]["warm_ranks"] == (0 if flags else 2)
 
 
+def test_failed_pinning_does_not_fail_the_next_kernel(box, gpus):
+    source = """
+        import torch; from nodelaunch.snapshot.gpu import call_runtime
+        ones = torch.ones(3, device="cuda:0")
+        print(call_runtime("cuda:0", "cudaHostRegister", 1, 1 << 20, 0), ones.sum().item())
+    """
+    job = box.launch(1, source)
+    assert job.wait() == 0 and job.out == "False 3.0\n"
+
+
 def test_snapshots_of_gpu_tensors_resume_to_the_same_weights(box, gpus):
     box.env["CUDA_VISIBLE_DEVICES"] = gpus[0]
     words = ["--max_restarts=1", TRAIN, "--snapshots", "--steps=40"]

@@ -81,10 +81,11 @@ def test_job_record_of_version_1_gives_the_report_that_it_gave(box):
         assert new[key] == old[key]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", ["sharded", "replicated"])
-def test_snapshot_of_version_1_opens(box, kind):
+def test_snapshot_folder_opens(box, kind, version):
     need_torch(PEER_TORCH)
-    shutil.copytree(RELEASED / "snapshots-1" / kind, box.path / "d")
+    shutil.copytree(RELEASED / f"snapshots-{version}" / kind, box.path / "d")
     script = f"""
         import torch; from nodelaunch import snapshot
         step, state = snapshot.load(weights_only=True)

@@ -1,4 +1,5 @@
-"""How long a save stalls one rank, and how long a load takes in a fresh one, at 1 GB.
+"""How long a save stalls one rank, a load takes in a fresh one, and a node's write to disk takes,
+at 1 GB.
 
 A bare copy goes tensor by tensor into memory that is mapped already, or pinned if there is a GPU.
 The copy back makes new tensors, as a load must.
@@ -7,10 +8,13 @@ The copy back makes new tensors, as a load must.
 from __future__ import annotations
 
 import json
+import os
+import shutil
 import statistics
+import time
 from pathlib import Path
 
-from measure import Rows, launchers, program, wall_time
+from measure import Row, Rows, launchers, program, started, until, wall_time
 
 RANK = """
     import json, os, statistics, sys, time, torch, torch.distributed.checkpoint as dcp
@@ -53,6 +57,40 @@ RANK = """
     json.dump(row, open("load.json", "w"))
 """
 
+WRITES = """
+    import os, signal, torch; from nodelaunch import snapshot
+    snapshot.save(1, [torch.rand(10**7 // 4 // int(os.environ["WORLD_SIZE"])) for _ in range(100)])
+    signal.pause()  # a rank that exits would take a core from the write
+"""
+
+
+def write_to_disk(ranks: int) -> Row:
+    """The agent's time for its helper, from start to exit, against one plain write and fsync."""
+    words = [*launchers(ranks)["nodelaunch"], "--snapshot_dir=d", "--log_dir=logs"]
+    with started([*words, program("writes.py", WRITES)]):
+        until(written_in, interval=0.5)
+    seconds, files = written_in(), list(Path("d").glob("step-*/*.pt"))
+    data = b"".join(path.read_bytes() for path in files)
+    assert len(files) == ranks and len(data) > 10**9
+    shutil.rmtree("d")
+    shutil.rmtree("logs")
+    os.sync()
+    began = time.perf_counter()
+    with open("plain", "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    plain = time.perf_counter() - began
+    os.unlink("plain")
+    os.sync()
+    return {"snapshot": seconds * 1000, "plain write": plain * 1000, "ratio": seconds / plain}
+
+
+def written_in() -> float:
+    lines = (line for path in Path("logs").glob("*/events.jsonl") for line in path.open())
+    events = (json.loads(line) for line in lines if line.endswith("\n"))
+    return next((float(each["seconds"]) for each in events if each["event"] == "snapshot"), 0.0)
+
 
 def run(runs: int) -> Rows:
     command = [*launchers(1)["nodelaunch"], "--max_restarts=1", "--no_standby"]
@@ -64,6 +102,8 @@ def run(runs: int) -> Rows:
             row = {name: seconds * 1000 for name, seconds in row.items()}
             row["ratio"] = row["snapshot"] / row["bare copy"]
             samples.setdefault(f"{kind}, {count:,} tensors (ms)", []).append(row)
+    for ranks in (1, 4) * runs:
+        samples.setdefault(f"write, {ranks} ranks (ms)", []).append(write_to_disk(ranks))
     return {
         title: {name: statistics.median(row[name] for row in rows) for name in rows[0]}
         for title, rows in sorted(samples.items(), reverse=True)

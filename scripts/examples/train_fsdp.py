@@ -32,6 +32,7 @@ def main() -> None:
         done, state = saved
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
+        del saved, state  # or a second copy of the weights stays on the GPU
     say(f"world of {world}, from step {done}")
 
     for step in range(done + 1, args.steps + 1):

@@ -98,6 +98,7 @@ def train(args: argparse.Namespace, device: torch.device, signals: list[int]) ->
             done, state = saved
             model.load_state_dict(state["model"])
             optimizer.load_state_dict(state["optimizer"])
+            del saved, state  # or a second copy of the weights stays on the GPU
     parallel = DistributedDataParallel(model)
     # DDP lays out its buckets anew after one step, which changes the order of its sums. A step
     # that is thrown away keeps the weights bit for bit the same after a resume.

@@ -147,7 +147,9 @@ def test_tilde_in_folder_flags(box):
     [
         ("1.13.1+cu117", {}, "1", "1"),
         ("2.1.0", {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}, "0", None),
-        ("2.2.0", {}, None, "1"),
+        ("2.2.0", {}, None, "3"),  # a save cannot ask it whether a collective was aborted
+        ("2.6.0", {}, None, "3"),
+        ("2.7.0", {}, None, "1"),
         ("2.13.0", {"NCCL_ASYNC_ERROR_HANDLING": "0"}, None, "0"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Agents of this version and of the first release say clearly that they cannot work together."""
+"""Agents of this version and of earlier releases say clearly that they cannot work together."""
 
 import subprocess
 import sys
@@ -11,11 +11,11 @@ from harness import LAUNCHER, ROOT, free_port, need, need_torch
 pytestmark = pytest.mark.shared_data  # the release comes from the repository's history
 
 
-@pytest.fixture
-def released(box):
+@pytest.fixture(params=["03e12dd", "69c5bc4"])
+def released(box, request):
     """The words that start it."""
     archive = subprocess.run(
-        ["git", "archive", "03e12dd", "nodelaunch"], cwd=ROOT, capture_output=True
+        ["git", "archive", request.param, "nodelaunch"], cwd=ROOT, capture_output=True
     )
     need(archive.returncode == 0, "the repository's history")
     (box.path / "released").mkdir()
