@@ -23,7 +23,10 @@ def test_preemption_and_the_warning_write_the_newest(box, signum):
     assert steps_on_disk(box) == [1]
     job.signal(signum)
     job.await_text("step 5 is written")
-    assert job.running or signum == signal.SIGTERM
+    if signum == signal.SIGUSR1:
+        assert job.running
+        job.supervisor.kill()  # so that it writes no more
+    box.await_nothing_left()
     assert finished(box, 2, "sharded", 5).out.count("from 5") == 2
 
 
