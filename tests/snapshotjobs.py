@@ -53,4 +53,4 @@ def small_disk(folder, size):
     try:
         yield
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        subprocess.run(["umount", folder], check=True)
