@@ -134,7 +134,7 @@ def test_newer_format_is_refused_and_kept(box):
 
 
 def test_full_disk_at_the_end_fails_the_job_and_damages_nothing(box):
-    with small_disk(box.path / "d", "72k"):
+    with small_disk(box.path / "d", "140k"):
         finished(box, 1, "sharded", 1)
         job = train(box, 1, "sharded", 2, "succeed", flags=["--snapshot_keep=1"])
         assert job.wait() == 125 and "(No space left on device); the older ones" in job.err
