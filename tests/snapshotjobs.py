@@ -46,7 +46,7 @@ def told(box, name):
 
 @contextlib.contextmanager
 def small_disk(folder, size):
-    """The testbed's hosts see it only if they were started after it, or mounts propagate."""
+    """The testbed's hosts see it only if they are started after it."""
     need_root()
     folder.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)

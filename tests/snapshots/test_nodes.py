@@ -8,7 +8,7 @@ import psutil
 import pytest
 from snapshotjobs import TELL, small_disk, steps_on_disk, told
 
-from cluster import await_nothing_left
+from cluster import Cluster, await_nothing_left
 from harness import LAUNCHER, free_port, until
 
 TRAINS = """
@@ -23,6 +23,8 @@ TRAINS = """
     for step in range(step + 1, step + 6):
         dist.barrier()
         snapshot.save(step, state.add_(1), replicated=is_replicated)
+    # A save waits until the one before it is complete, so now the last step is.
+    is_replicated and snapshot.save(step, state, replicated=True)
     dist.barrier()
     is_done or (mark(host), idle())
     dist.destroy_process_group()
@@ -52,7 +54,7 @@ def test_shards_of_a_lost_node_come_from_disk_if_they_fit(box, cluster, nodes):
     if nodes == "2":
         assert job.wait() == 0 and job.out.count("from 5 in a world of 4") == 4
     else:
-        assert job.wait() == 125 and "in a world of 2" not in job.out
+        assert job.wait() == 143 and "in a world of 2" not in job.out
         assert "sharded over 4 ranks, so the job needs 2 nodes" in job.err
         assert "step 5 is on disk" in job.err.splitlines()[-1]
 
@@ -77,15 +79,21 @@ def test_drained_node_hands_its_shards_over(box, cluster, flags):
     assert "from disk; 0 steps lost" in job.err and not told(box, "rollback")
 
 
+@pytest.fixture
+def full_cluster(box):
+    """Its hosts have almost no room in the folder d."""
+    with small_disk(box.path / "d", "64k"), Cluster() as cluster:
+        yield cluster
+
+
 @pytest.mark.parametrize("folder", ["not shared", "full"])
-def test_node_stays_if_its_shards_cannot_be_handed_over(box, cluster, folder):
+def test_node_stays_if_its_shards_cannot_be_handed_over(box, full_cluster, folder):
     # Each host of the testbed has a /dev/shm of its own.
     path = f"/dev/shm/{box.path.parent.name}" if folder == "not shared" else "d"
-    with small_disk(box.path / "d", "64k"):
-        flags = ["--nnodes=2", "--log_dir=logs", f"--snapshot_dir={path}"]
-        job, _ = run(box, cluster, 3, *flags, box.script(TRAINS), "sharded")
-        drain(box, cluster, "node2").wait()
-        assert job.wait() == (125 if folder == "full" else 0)
+    flags = ["--nnodes=2", "--log_dir=logs", f"--snapshot_dir={path}"]
+    job, _ = run(box, full_cluster, 3, *flags, box.script(TRAINS), "sharded")
+    drain(box, full_cluster, "node2").wait()
+    assert job.wait() == (125 if folder == "full" else 0)
     assert job.out.count("from 5 in a world of 4") == 4 and "node2 stays in" in job.err
     assert ("the nodes do not share" in job.err) == (folder == "not shared")
 
