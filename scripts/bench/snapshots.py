@@ -103,7 +103,7 @@ def run(runs: int) -> Rows:
             row["ratio"] = row["snapshot"] / row["bare copy"]
             samples.setdefault(f"{kind}, {count:,} tensors (ms)", []).append(row)
     for ranks in (1, 4) * runs:
-        samples.setdefault(f"write, {ranks} ranks (ms)", []).append(write_to_disk(ranks))
+        samples.setdefault(f"write, world of {ranks} (ms)", []).append(write_to_disk(ranks))
     return {
         title: {name: statistics.median(row[name] for row in rows) for name in rows[0]}
         for title, rows in sorted(samples.items(), reverse=True)
