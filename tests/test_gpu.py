@@ -92,15 +92,15 @@ def test_server_that_has_initialised_cuda_is_not_forked(box, gpus):
 def test_standby_holds_no_gpu_memory_and_leaves_out_a_library_that_would(box, gpus):
     install(
         box,
-        asks="import torch; assert torch.cuda.is_available()",
-        eager="import torch; torch.zeros(1, device='cuda')",
+        trl="import torch; torch.cuda.get_device_properties(0)",
+        peft="import torch; torch.zeros(1, device='cuda')",
     )
-    source = "import asks, eager" + FAILS_ONCE + "print(asks.EARLY, eager.EARLY)"
+    source = "import trl, peft" + FAILS_ONCE + "print(trl.EARLY, peft.EARLY)"
     job = box.launch(1, source, "--max_restarts=1", "--log_dir=logs")
     await_standbys(job)
     (standby,) = standbys(box)
-    fds = os.scandir(f"/proc/{standby.pid}/fd")
-    assert "/dev/nvidia-uvm" not in {os.readlink(fd.path) for fd in fds}
+    holders = box.spawn(["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"])
+    assert holders.wait() == 0 and str(standby.pid) not in holders.out.split()
     assert restart(box, job).out == "True False\n"
 
 

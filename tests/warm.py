@@ -39,7 +39,7 @@ atexit.register(print, "atexit", RANK)
 
 
 def install(box, **sources):
-    """Make libraries that count as installed."""
+    """Make libraries that count as installed. Standbys import those with a known one's name."""
     for name, source in sources.items():
         box.write(f"site-packages/{name}.py", EARLY + source)
     site, others = str(box.path / "site-packages"), box.env.get("PYTHONPATH")

@@ -42,12 +42,12 @@ from nodelaunch.protocol.snapshots import (
 from nodelaunch.report import text
 from nodelaunch.report.hang import needs_records
 from nodelaunch.report.hosts import describe_fault
-from nodelaunch.report.lastwords import digest_of_progress
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.report.secrets import redact_fields
 from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.channel import listen, on_fifo_write
+from nodelaunch.system.channel import listen
+from nodelaunch.system.keptpackage import keep_package
 from nodelaunch.transport.link import Link, OnOrder
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class Agent:
         self.state = AgentState(name, job.rendezvous)
         self._journal = Journal(job.log_folder, runtime.writer, job.machine.environ)
         self._narrator = Narrator(job.spec, job.typed)
+        self._standbys = ColdStarts()
         self._attempt: LocalAttempt | None = None
         self._holder: SnapshotHolder | None = None  # once a rank has asked for snapshots
         self._world, self._baseline = job.world, Baseline()  # of the latest attempt
@@ -77,7 +78,7 @@ class Agent:
         self._awaited = ""  # what we last said that we wait for
         self._examined: tuple[int, int] | None = None  # the attempt and the rank
         self._checkups = Checkups(job, runtime)
-        self._is_beating = False
+        self._is_beating, self._heard_at = False, time.monotonic()
         self._operations = Operations(job, runtime, self._pass_on, self._send)
         self._link = connect(self._on_order)
 
@@ -89,18 +90,17 @@ class Agent:
         joined = on.Joined(world.host, node_rank, ranks, limits, first_rank=world.first_rank)
         self._send(joined._replace(versions=text.describe_versions(job.machine)))
         self._signals.listen(self._leave, self._forward)
-        if job.driver or job.store or job.spec.watches_for_hangs or self._operations.is_watched:
+        if job.driver or job.store or job.spec.samples_collectives or self._operations.is_watched:
             self._start_beating()
-        elif job.state_folder:  # alone, there is nothing to tell until a rank has a process group
-            on_fifo_write(f"{job.state_folder}/wake", runtime.loop, self._start_beating)
         if job.store and job.state_folder and not job.driver:
             from nodelaunch.monitors.stackrequests import take_requests
 
             take_requests(job.state_folder, runtime.loop, lambda: self._send(on.StacksAsked()))
         is_orderly = False
         try:
-            self._take_part(standbys := self._keep_standbys())
-            standbys.close()
+            self._standbys = self._keep_standbys()
+            self._take_part()
+            self._standbys.close()
             is_orderly = True
         except LaunchError as error:
             self._give_up(str(error), error.status)
@@ -117,19 +117,19 @@ class Agent:
 
     # Between attempts
 
-    def _take_part(self, standbys: ColdStarts) -> None:
+    def _take_part(self) -> None:
         state = self.state
         while not self._is_over():
             if self._is_called():
                 self._done_with = self._ready_for = state.attempt
                 if state.start and not state.must_stop(state.attempt):
-                    self._run_attempt(standbys, state.start)
+                    self._run_attempt(state.start)
                 else:  # it has ended before we saw it begin
                     self._send(on.Stopped(state.attempt))
             elif state.attempt > self._ready_for or 0 < self._recheck_at <= time.monotonic():
                 self._get_ready()
             else:
-                self._wait(standbys)
+                self._wait()
 
     def _is_over(self) -> bool:
         return bool(self.state.finish or self._signals.stop)
@@ -170,14 +170,15 @@ class Agent:
             self._recheck_at, port = 0, job.claim_port() if job.rendezvous.assigns_ranks else 0
             self._send(on.Ready(self._ready_for, port, fault))
 
-    def _wait(self, standbys: ColdStarts) -> None:
+    def _wait(self) -> None:
         state, link, awaited = self.state, self._link, self.state.heartbeat.waiting_for
         if state.is_cut_off or not state.has_heard:
             trouble = link.trouble or ("no answer" if state.has_heard else "")
             awaited = trouble and f"{link.name} ({trouble})"
         elif state.heartbeat.is_running and not (state.start or self._recheck_at):
             awaited = "a place in the job, as a spare"
-            standbys.tend_as_spare()
+            keep_package()
+            self._standbys.tend_as_spare()
         if awaited and awaited != self._awaited:
             self._awaited = awaited
             self._runtime.console.info(f"waiting for {awaited}")
@@ -187,7 +188,7 @@ class Agent:
 
     # An attempt
 
-    def _run_attempt(self, standbys: ColdStarts, start: do.Start) -> None:
+    def _run_attempt(self, start: do.Start) -> None:
         job, runtime, number = self._job, self._runtime, self.state.attempt
         self._prepare_snapshots(start.baseline)
         plan = job.plan(number, start.restarts, start.place)
@@ -195,7 +196,7 @@ class Agent:
         self._announce(plan)
         self._awaited, self._meter = "", None
         self._attempt = attempt = LocalAttempt(
-            job, runtime, self._journal, standbys, plan, lambda: self._interruption(number)
+            job, runtime, self._journal, self._standbys, plan, lambda: self._interruption(number)
         )
         self._world = plan.world
         if self._holder:
@@ -225,16 +226,9 @@ class Agent:
             self._give_up(f"processes on {job.world.host} have outlived SIGKILL")
         symptoms = self._checkups.symptoms(self._is_over, _CHECKUP_WAIT) if is_failure else ()
         fates, age = text.fates(outcome.ranks, outcome.cause), time.monotonic() - began
-        stdout = next((rank.stdout for rank in outcome.ranks if rank.stdout), b"")
-        last_line, is_counting = digest_of_progress(
-            [stdout, *(rank.stderr for rank in outcome.ranks[:1])] if is_failure else []
-        )
         stopped = on.Stopped(number, not outcome.cause, own, age, fates, outcome.timing)._replace(
             stacks=stacks,
             symptoms=tuple(symptoms),
-            last_line=last_line,
-            is_counting=is_counting,
-            collectives=meter.collectives(),
             work=meter.work(outcome.first_output, outcome),
             is_out_of_time=self._signals.is_out_of_time,
         )
@@ -273,9 +267,14 @@ class Agent:
     def _grace(self) -> float:
         """Before a restart it is short, as the surviving ranks are mostly stuck in a collective."""
         state, spec = self.state, self._job.spec
-        is_left_behind = state.is_cut_off or state.attempt > self._done_with
-        is_short = is_left_behind or (state.stop and not state.stop.has_full_grace)
-        return spec.restart_grace if is_short and not self._signals.stop else spec.grace
+        if self._signals.stop and not (self._link.is_broken and state.heartbeat.is_replaceable):
+            return spec.grace
+        if state.attempt > self._done_with:
+            return 0
+        if state.is_cut_off:
+            return state.grace_when_left_behind(spec.restart_grace)
+        is_short = self._signals.stop or (state.stop and not state.stop.has_full_grace)
+        return spec.restart_grace if is_short else spec.grace
 
     def _settle(self, cause: Cause | None) -> None:
         if self._unsettled:
@@ -298,7 +297,7 @@ class Agent:
         if not self._holder and self._attempt:
             agent, ranks = self.state.agent, self._attempt.ranks
             self._holder = SnapshotHolder(
-                self._job, self._runtime, self._journal, agent, self._send
+                self._job, self._runtime, self._journal, self._standbys, agent, self._send
             )
             self._holder.begin_attempt(self._done_with, self._baseline, self._world, ranks)
         if self._holder:
@@ -420,6 +419,9 @@ class Agent:
         state, rendezvous, link = self.state, self._job.rendezvous, self._link
         self._runtime.loop.after(rendezvous.beat, self._beat)
         state.count_beat()
+        lease = state.heartbeat.lease
+        if state.has_heard and lease - rendezvous.beat < state.silence <= lease:
+            self._end_lease_on_time()
         self._send_beat()
         if not state.has_heard and state.silence > rendezvous.join_timeout:
             awaited = f"{link.name} ({link.trouble or 'no answer'})"
@@ -427,6 +429,14 @@ class Agent:
         elif state.has_heard and state.silence > (limit := rendezvous.coordinator_timeout):
             why = "its host is lost, or we are cut off"
             self._give_up(f"{link.name} has not answered for {limit:g} s: {why}")
+
+    def _end_lease_on_time(self) -> None:
+        """Counted in beats alone, it would end up to a beat late, and a replacement must wait."""
+        heard_at = self._heard_at
+        left = heard_at + self.state.heartbeat.lease - time.monotonic()
+        self._runtime.loop.after(
+            max(left, 0), lambda: self.state.count_beat() if self._heard_at == heard_at else None
+        )
 
     def _send_beat(self) -> None:
         if (meter := self._meter) and self._attempt:
@@ -446,6 +456,7 @@ class Agent:
             return
         if order.term and not self.state.accept(order):  # a driver that only watches has no term
             return
+        self._heard_at = time.monotonic()
         match order.command:
             case do.Stop(cause, _, signal) if signal:
                 self._signals.end_job(cause, signal)

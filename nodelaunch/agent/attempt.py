@@ -25,6 +25,7 @@ from nodelaunch.report.blame import blame, blame_stuck, time_to_await_cause
 from nodelaunch.report.explain import Evidence, explain
 from nodelaunch.report.outcome import Outcome
 from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.keptpackage import keep_package
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.loop import never
 from nodelaunch.system.ports import is_taken
@@ -150,8 +151,8 @@ class LocalAttempt:
         environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
         with contextlib.ExitStack() as closing:
             rank, stdio = self._wiring.connect(plan, closing, standby.outputs if standby else None)
-            start = standby.promote if standby else start_program
-            self._adopt(rank, start(plan, environ, stdio), standby)
+            pid = standby.promote(plan, stdio) if standby else start_program(plan, environ, stdio)
+            self._adopt(rank, pid, standby)
         if standby and plan.rank == 0 and self._unstarted and self._standbys.has_torch(standby):
             self._give_lead(int(plan.env["MASTER_PORT"]))
 
@@ -197,6 +198,7 @@ class LocalAttempt:
     def _supervise(self, last: Outcome | None, launched: float) -> None:
         import shutil  # noqa: F401  # for the clean-up: now it delays neither the ranks nor the exit
 
+        keep_package()
         wiring = self._wiring
 
         def has_work() -> object:

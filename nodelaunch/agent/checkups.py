@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from nodelaunch.agent.job import NodeJob
+from nodelaunch.plan.devices import find_gpu
 from nodelaunch.protocol.evidence import Checkup, Symptom
 from nodelaunch.runtime.runtime import Runtime
 
@@ -35,13 +36,16 @@ class Checkups:
         from nodelaunch.system.background import in_background
 
         machine, spec, before = self._job.machine, self._job.spec, self._last
+        ranks = self._job.provisional_plan.ranks
 
         def look() -> Checkup:
             from nodelaunch.monitors.hardware import look_at_node
 
             folders = [os.getcwd(), *filter(None, (spec.log_dir, spec.snapshot_dir))]
-            gpus = sum(not gpu.amd for gpu in machine.gpus)
-            return look_at_node(machine.environ, gpus, folders, before, error)
+            gpus = [gpu for gpu in machine.gpus if not gpu.amd]
+            own = [find_gpu(id, machine) for rank in ranks for id in rank.devices]
+            others = {n: g.address for n, g in enumerate(gpus) if not any(g is o for o in own)}
+            return look_at_node(machine.environ, len(gpus), folders, before, error, others)
 
         self._deadline = time.monotonic() + self._timeout
         in_background(self._runtime.tree, look, self._on_look)

@@ -34,6 +34,13 @@ class ColdStarts:
     def catch_up(self) -> None:
         pass
 
+    def leave_room_for(self, promised: Callable[[], float]) -> None:
+        """`promised` gives the bytes that snapshots will take, beyond what they have."""
+
+    def make_room(self) -> int:
+        """Returns the bytes that will be free in a moment."""
+        return 0
+
     def without_own_kills(self, before: Memory) -> Memory:
         return before
 

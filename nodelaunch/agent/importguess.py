@@ -1,18 +1,23 @@
-"""What a script will import, going by its source. For a spare, which has no rank to learn from."""
+"""Which known libraries a script will import, going by its source. For a spare, which has no rank
+to learn from.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 
 from nodelaunch.agent.importlog import Step
 from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.worker.libraries import WITH_TORCH, is_installed, is_known
+from nodelaunch.worker.settings import read_settings, variables_set_in
 
 _LARGEST_SOURCE = 1 << 20
 _MOST_FILES = 200
-_MEDDLING = {"environ", "putenv", "load_dotenv", "chdir", "setattr", "modules"}
+_MEDDLING = {"putenv", "load_dotenv", "chdir", "setattr", "set_default_dtype"}
 
 
 class _Unforeseeable(Exception):
@@ -21,11 +26,11 @@ class _Unforeseeable(Exception):
 
 def named_steps(plan: RankPlan, modules: Sequence[str]) -> list[Step]:
     """For the modules of --preload, which no rank's log shows."""
-    return [_Guess(plan).step(module) for module in modules]
+    return [_Guess(plan).step(module) | {"is_named": True} for module in modules]
 
 
 def guess_steps(plan: RankPlan) -> list[Step]:
-    """The libraries that the script and its own modules import at their top level."""
+    """The libraries that the script and its modules import at their top level."""
     guess, steps = _Guess(plan), []
     with contextlib.suppress(_Unforeseeable):
         for step in guess.read_program():
@@ -36,80 +41,114 @@ def guess_steps(plan: RankPlan) -> list[Step]:
 class _Guess:
     def __init__(self, plan: RankPlan) -> None:
         self._is_module = plan.command[2] == "-m"
-        self._argv = list(plan.command[2 + self._is_module :])
-        script_folder = os.path.dirname(os.path.realpath(self._argv[0]))
+        self._program = plan.command[2 + self._is_module]
+        script_folder = os.path.dirname(os.path.realpath(self._program))
         self._home = os.getcwd() if self._is_module else script_folder
         self._variables: dict[str, str] = {}
+        self._unsure: set[str] = set()
+        self._set_by: dict[str, set[str]] = {}  # the variables that a function sets, by its name
+        self._sources: dict[str, list[str]] = {}
         self._seen: set[str] = set()
 
-    def step(self, module: str, names: Sequence[str] = (), by: str = "") -> Step:
-        context = {"path": [[self._home], []], "argv": self._argv, "cwd": os.getcwd()}
-        unknown: Mapping[str, object] = {"touched": [], "reads": [], "memory": 0, "obstacle": ""}
-        own = {"module": module, "names": list(names), "by": by, "variables": {**self._variables}}
-        return {**own, **context, **unknown}
+    def step(self, module: str, names: Sequence[str] = ()) -> Step:
+        return {
+            "module": module,
+            "names": [name for name in names if name != "*"],
+            "parts": ["torch"] if module.partition(".")[0] in WITH_TORCH else [],
+            "variables": dict(self._variables),
+            "unsure": sorted(self._unsure),
+            "sources": dict(self._sources),
+            "path": [[self._home], []],
+            "cwd": os.getcwd(),
+            "memory": 0,
+            "obstacle": "",
+        }
 
     def read_program(self) -> Iterator[Step]:
         if self._is_module:
-            yield from self._read_own(self._argv[0], ["__main__"])
+            yield from self._read_import(self._program, ["__main__"])
         else:
-            yield from self._read_file(os.path.abspath(self._argv[0]), package="")
+            yield from self._read_file(os.path.abspath(self._program), package="")
 
-    def _read_import(self, module: str, names: Sequence[str], by: str) -> Iterator[Step]:
-        top = f"{self._home}/{module.partition('.')[0]}"
-        if os.path.isfile(f"{top}.py") or os.path.isfile(f"{top}/__init__.py"):
-            yield from self._read_own(module, names)
-        elif module:
-            yield self.step(module, [name for name in names if name != "*"], by)
-
-    def _read_own(self, module: str, names: Sequence[str]) -> Iterator[Step]:
-        parts = module.split(".")
-        prefixes = [parts[: n + 1] for n in range(len(parts))]
-        for name in [*prefixes, *([*parts, name] for name in names)]:
-            path = os.path.join(self._home, *name)
-            yield from self._read_file(f"{path}/__init__.py", ".".join(name))
-            yield from self._read_file(f"{path}.py", ".".join(name[:-1]))
+    def _read_import(self, module: str, names: Sequence[str]) -> Iterator[Step]:
+        top = module.partition(".")[0]
+        if top == "unsloth":  # it must be imported before the libraries that it patches
+            raise _Unforeseeable
+        folder = next((f for f in (self._home, *sys.path) if _holds(f, top)), None)
+        if is_known(module) and folder != self._home:
+            yield self.step(module, names)
+        elif folder and (folder == self._home or top not in sys.stdlib_module_names):
+            parts = module.split(".")
+            prefixes = [parts[: n + 1] for n in range(len(parts))]
+            for name in [*prefixes, *([*parts, name] for name in names)]:
+                path = os.path.join(folder, *name)
+                yield from self._read_file(f"{path}/__init__.py", ".".join(name))
+                yield from self._read_file(f"{path}.py", ".".join(name[:-1]))
 
     def _read_file(self, path: str, package: str) -> Iterator[Step]:
+        """An installed package may be the user's project too, so its first files are read."""
         if path in self._seen or not os.path.isfile(path):
             return
         self._seen.add(path)
-        if len(self._seen) > _MOST_FILES or os.path.getsize(path) > _LARGEST_SOURCE:
+        is_own = not is_installed(path)
+        if is_own:
+            self._sources[path] = read_settings(path)
+        elif len(self._seen) - len(self._sources) > _MOST_FILES:
+            return
+        if len(self._sources) > _MOST_FILES or os.path.getsize(path) > _LARGEST_SOURCE:
             raise _Unforeseeable
         try:
             with open(path, "rb") as file:
-                statements = ast.parse(file.read()).body
+                statements = ast.parse(source := file.read()).body
         except (OSError, SyntaxError, ValueError, RecursionError):
             raise _Unforeseeable from None
+        lines = source.decode(errors="replace").split("\n")
         for statement in statements:
             if isinstance(statement, ast.Import):
                 for alias in statement.names:
-                    yield from self._read_import(alias.name, (), path)
+                    yield from self._read_import(alias.name, ())
             elif isinstance(statement, ast.ImportFrom):
                 base = package.rsplit(".", statement.level - 1)[0] if statement.level else ""
                 module = ".".join(filter(None, (base, statement.module)))
-                yield from self._read_import(module, [a.name for a in statement.names], path)
-            elif not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                self._follow(statement)
+                yield from self._read_import(module, [alias.name for alias in statement.names])
+            else:
+                self._follow(statement, lines[statement.lineno - 1 : statement.end_lineno], is_own)
 
-    def _follow(self, statement: ast.stmt) -> None:
+    def _follow(self, statement: ast.stmt, lines: Sequence[str], is_own: bool) -> None:
+        variables = {name for line in lines for name in variables_set_in(line)}
         match statement:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                self._set_by[name] = variables
             case ast.Assign(
                 [ast.Subscript(ast.Attribute(attr="environ"), ast.Constant(str(name)))],
                 ast.Constant(str(value)),
             ):
                 self._variables[name] = value
-            case _ if any(map(_meddles, ast.walk(statement))):
-                raise _Unforeseeable
+            case _:
+                self._unsure |= variables
+                for node in ast.walk(statement):
+                    self._unsure |= self._set_by.get(_called(node), set())
+                    if is_own and _meddles(node):
+                        raise _Unforeseeable
+
+
+def _holds(folder: str, module: str) -> bool:
+    return any(os.path.isfile(f"{folder}/{module}{end}") for end in (".py", "/__init__.py"))
+
+
+def _called(node: ast.AST) -> str:
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)):
+            return name
+    return ""
 
 
 def _meddles(node: ast.AST) -> bool:
     match node:
-        case ast.Attribute(ctx=ast.Store()) | ast.Attribute(ast.Name("sys"), "path"):
+        case ast.Attribute(ctx=ast.Store()) | ast.Attribute(ast.Name("sys"), "path" | "modules"):
             return True
-        case ast.Subscript(ast.Attribute(attr=name), ctx=ast.Store() | ast.Del()):
-            return name in _MEDDLING
-        case ast.Attribute(ast.Attribute(attr="environ"), method):
-            return method != "get"
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)):
-            return name in _MEDDLING
-    return False
+        case ast.Subscript(ast.Attribute(attr="environ"), key, ast.Store() | ast.Del()):
+            return not isinstance(key, ast.Constant)
+        case ast.Attribute(ast.Attribute(attr="environ"), "update"):
+            return True
+    return _called(node) in _MEDDLING

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import marshal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 Step = dict[str, Any]
@@ -16,40 +16,36 @@ class ImportLog:
         self.steps: list[Step] = []
         self.is_quiet = False  # the rank has imported nothing since the last look
         self._path, self._offset = path, 0
-        self._is_importing = True  # or not yet at its script
 
-    def read(self) -> list[dict[str, Any]]:
-        """Take in what is new. Returns the records in which a promoted rank reports trouble."""
+    def read(self) -> None:
+        """Take in what is new."""
         data = b""
         with contextlib.suppress(OSError), open(self._path, "rb") as file:
             file.seek(self._offset)
             data = file.read()
-        records, stream, whole = [], io.BytesIO(data), 0
+        stream, whole = io.BytesIO(data), 0
         with contextlib.suppress(EOFError, ValueError, TypeError):  # the last may be half written
             while whole < len(data):
-                records.append(marshal.load(stream))
+                self._take(marshal.load(stream))
                 whole = stream.tell()
         self._offset += whole
-        for record in records:
-            self._is_importing = "begin" in record or "cold" in record
-            self.steps = [*record.get("steps", self.steps), *filter(None, [record.get("step")])]
-        self.is_quiet = not data and not self._is_importing
-        return [record for record in records if "obstacle" in record or "cold" in record]
+        self.is_quiet = bool(self._offset and not data)
+
+    def _take(self, record: dict[str, Any]) -> None:
+        if "steps" in record:
+            self.steps = record["steps"]
+        elif "step" in record:
+            self.steps.append(record["step"])
+        elif self.steps:
+            self.steps[-1]["parts"].append(record["part"])
+            self.steps[-1]["memory"] = max(record["memory"], 0)
 
 
-def usable_steps(
-    steps: Iterable[Step], unknown: Iterable[str], obstacles: Mapping[str, str]
-) -> tuple[list[Step], str]:
-    """The steps that a standby can take, and why it stops short of the next.
-
-    It skips none: a later import could need that module, or depend on what it does.
-    """
+def usable_steps(steps: Iterable[Step]) -> tuple[list[Step], str]:
+    """The steps that a standby can take, and why it stops short of the next."""
     usable: dict[object, Step] = {}
     for step in steps:
-        why = step["obstacle"] or obstacles.get(step["module"])
-        for name in sorted(set(unknown) & set(step["reads"]) - step["variables"].keys()):
-            why = why or f"it reads {name}, which is not known until the restart"
-        if why:
-            return list(usable.values()), f"{step['module']}: {why}"
+        if step["obstacle"]:
+            return list(usable.values()), f"{step['module']}: {step['obstacle']}"
         usable.setdefault((step["module"], *step.get("names", ())), step)
     return list(usable.values()), ""

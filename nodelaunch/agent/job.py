@@ -56,6 +56,7 @@ class DriverInfo(NamedTuple):
     lost_timeout: float
     coordinates: bool  # or else it only watches, and the coordinator is at the store
     task: str = ""  # of the Slurm array that the driver runs in
+    hosts: int = 1
 
 
 class NodeJob:
@@ -66,10 +67,11 @@ class NodeJob:
     ) -> None:
         machine = _read_machine_for(spec, environ)
         self.spec, self.machine, self.driver = spec, machine, driver
-        self.world = world = find_world(spec, machine)
+        self.is_submitted = is_submitted(environ) and not driver
+        step_nodes = int(environ.get("SLURM_STEP_NUM_NODES", 1)) if self.is_submitted else 1
+        self.world = world = find_world(spec, machine, driver.hosts if driver else step_nodes)
         self.front = os.getpid()
         self.id = os.urandom(4).hex()
-        self.is_submitted = is_submitted(environ) and not driver
         self.rendezvous, self.store = self._choose_rendezvous()
         self.has_peers = bool(self.store or (driver and world.nodes > 1))
         has_others = world.size > len(world.local_ranks)

@@ -154,6 +154,7 @@ class _Server:
         environ = {**job.machine.environ, **first.env}
         environ = {n: v for n, v in environ.items() if n not in self._per_rank & first.env.keys()}
         settings = ["serve", f"line={fd}", *["no_stack"] * job.spec.no_stack_hook]
+        settings += ["sample"] * job.spec.samples_collectives
         settings += ["record"] * (job.spec.wants_standbys and bool(job.state_folder))
         with contextlib.ExitStack() as closing, self._line.far_end:
             stdio = [os.open(os.devnull, os.O_RDONLY)]

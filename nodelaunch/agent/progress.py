@@ -11,7 +11,7 @@ from nodelaunch.agent.rank import Rank
 from nodelaunch.host.processes import cpu_seconds, descendants, read_process
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.events import Examined
-from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.protocol.evidence import Progress, Sample, Stack
 from nodelaunch.protocol.operating import RankState, Work
 from nodelaunch.report.blame import lost_peer
 from nodelaunch.report.outcome import Outcome, describe_exit
@@ -20,6 +20,7 @@ from nodelaunch.runtime.runtime import Runtime
 _BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
 _STALE = 3.0  # a rank that waits lets go of the GIL, so its sample is renewed
 _LATELY = 20.0
+_MUCH = 0.1
 
 
 class ProgressMeter:
@@ -48,7 +49,9 @@ class ProgressMeter:
         waits = {rank: at for rank in fresh if (at := samples[rank].waiting_since)}
         if spec.learns_timeout:  # NCCL spins while it waits
             self._note_load([r for r in live if not (r in waits and self._job.machine.gpus)], now)
-        silences = {r.plan.rank: now - max(beats[r], since) for r in live if beats[r]}
+        # A rank that waits for others is not late. Whether they are getting on, quiet_for tells.
+        in_step = {r: max(samples[r].waited_at, samples[r].finished_at) for r in live}
+        silences = {r.plan.rank: now - max(beats[r], in_step[r], since) for r in live if beats[r]}
         late = {r: s for r, s in silences.items() if s >= (spec.hang_timeout or math.inf)}
         return Progress(
             self.attempt,
@@ -60,8 +63,10 @@ class ProgressMeter:
             stalled_for=now - max([since, *moves]),
             waited_for=now - max(min(waits.values(), default=now), since),
             idle_for=now - self._busy_at,
-            collectives=self.collectives(),
+            collectives=int(max((sample.finished for sample in samples.values()), default=0)),
             work=work,
+            lines=tuple((r.plan.rank, _lines(samples[r])) for r in live if samples[r].work >= 0),
+            has_transfers=any(sample.transfers >= _MUCH for sample in samples.values()),
         )
 
     def work(self, first_output: float, stopped: Outcome | None = None) -> Work:
@@ -97,9 +102,6 @@ class ProgressMeter:
             return measure_ranks(ranks, self._job.machine.environ)
 
         in_background(self._runtime.tree, measure, lambda states: then(tuple(states or ())))
-
-    def collectives(self) -> int:
-        return int(max((rank.sample().finished for rank in self._ranks), default=0))
 
     def _note_load(self, ranks: Sequence[Rank], now: float) -> None:
         """Compiling, evaluating and saving use a CPU or a disk, and a deadlock does not."""
@@ -150,15 +152,21 @@ class ProgressMeter:
             from nodelaunch.monitors.collectives import read_groups
             from nodelaunch.monitors.slowness import find_clues
 
-            clues = find_clues(rank.process.pid, rank.plan.devices, self._job.machine.environ)
+            clues, is_hardware = find_clues(
+                rank.process.pid, rank.plan.devices, self._job.machine.environ
+            )
             groups = read_groups(rank.plan.state_file, can_answer=True, has_failed=False)
             busy = (g for g in groups or () if g.idle_for is not None and g.idle_for < _LATELY)
-            return Examined(number, tuple(clues), tuple(busy) or None)
+            return Examined(number, tuple(clues), tuple(busy) or None, is_hardware)
 
         if rank := next((rank for rank in self._ranks if rank.plan.rank == number), None):
             in_background(
                 self._runtime.tree, lambda: find(rank), lambda e: then(e or Examined(number))
             )
+
+
+def _lines(sample: Sample) -> tuple[int, ...]:
+    return tuple(map(int, (sample.first_line, sample.second_line, sample.third_line)))
 
 
 def _state_of(rank: Rank) -> RankState:

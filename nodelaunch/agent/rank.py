@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import resource
 import signal
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nodelaunch.host.processes import Process, catches
@@ -90,13 +92,16 @@ class Rank:
 
     def beats(self) -> list[Mark]:
         """Its first and its last call of heartbeat(), if any."""
-        try:
-            with open(f"{self.plan.state_file}.beat", "rb") as file:
-                last, step, first, first_step = memoryview(file.read(32).ljust(32, b"\0")).cast("q")
-        except OSError:
-            return []
+        last, step, first, first_step, _ = self._read_beats()
         pairs = ((first, first_step), (last, step)) if last else ()
         return [Mark(at / 1e9, None if number < 0 else number) for at, number in pairs]
+
+    def _read_beats(self) -> Sequence[int]:
+        """As nodelaunch/beats.py writes them."""
+        data = b""
+        with contextlib.suppress(OSError), open(f"{self.plan.state_file}.beat", "rb") as file:
+            data = file.read(40)
+        return memoryview(data.ljust(40, b"\0")).cast("q")
 
     def last_beat(self) -> float:
         """When it last called heartbeat(), or saved since; 0 if it has never called it."""
@@ -113,7 +118,7 @@ class Rank:
     def sample(self) -> Sample:
         try:
             with open(f"{self.plan.state_file}.sample", "rb") as file:
-                return Sample(*memoryview(file.read(40)).cast("d"))
+                return Sample(*memoryview(file.read()).cast("d"))
         except (OSError, TypeError):
             return Sample()
 
@@ -122,10 +127,13 @@ class Rank:
         return self.last_beat() or max(self.sample().finished_at, *signs)
 
     def excused_at(self) -> float:
-        """When it last waited for a slow reader, a snapshot's write, or a person in a debugger."""
+        """When it last waited for a slow reader, a snapshot's write or a person in a debugger, or
+        was in a pause that it had announced.
+        """
         out, err = self.streams
         prompted = any(prompt in out.tail[-200:] for prompt in (b"(Pdb) ", b"ipdb> "))
-        waits = (out.held_at, err.held_at, self._waited_for_disk_at)
+        announced = min(self._read_beats()[-1] / 1e9, time.monotonic())
+        waits = (out.held_at, err.held_at, self._waited_for_disk_at, announced)
         return max(*waits, out.written_at if prompted else 0)
 
     def _recorded_error(self) -> dict[str, Any]:

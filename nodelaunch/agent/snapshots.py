@@ -8,10 +8,12 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from nodelaunch.agent.coldstarts import ColdStarts
 from nodelaunch.agent.job import NodeJob
 from nodelaunch.agent.journal import Journal
 from nodelaunch.agent.rank import Rank
@@ -30,6 +32,7 @@ from nodelaunch.wording import amount
 
 _PATIENCE = 10.0  # of a save, for the other ranks to finish the one before
 _EXPLAIN_AFTER = 2.0  # a write that the job waits for
+_STANDBYS_GO_WITHIN = 2.0
 _PAGE = 1 << 16
 
 
@@ -41,6 +44,7 @@ class SnapshotHolder:
         job: NodeJob,
         runtime: Runtime,
         journal: Journal,
+        standbys: ColdStarts,
         agent: str,
         send: Callable[[OfSnapshots], object],
     ) -> None:
@@ -56,6 +60,9 @@ class SnapshotHolder:
         self._impatient_at: m.Copy | None = None  # the complete one when a save last gave up
         self._pruned, self._said = 0, set[str]()
         self._own_writes: dict[m.Copy, str] = {}  # with no coordinator; each with its problem
+        self._standbys = standbys
+        self._soon_free = 0.0, 0.0  # bytes, once the standbys have gone; and by when they have
+        standbys.leave_room_for(self._promised_memory)
 
     def begin_attempt(
         self, number: int, baseline: m.Baseline, world: World, ranks: Sequence[Rank]
@@ -194,7 +201,7 @@ class SnapshotHolder:
         fds = [self._fds[slot] for slot in self._slots.slots[local_rank]]
         self._loaded_sizes.pop(local_rank, None)
         needed = sum(max(size - os.fstat(fd).st_size, 0) for fd in fds) + loaded_size
-        if needed > (free := self._free_memory()):
+        if needed > (free := self._make_room(needed)):
             load = f" and the {amount(loaded_size)} that load() makes of it" if loaded_size else ""
             return (
                 f"this rank's snapshots need {amount(needed)} more memory, for two copies of "
@@ -215,12 +222,24 @@ class SnapshotHolder:
         os.ftruncate(self._fds[new], size)
         return True
 
+    def _make_room(self, needed: int) -> float:
+        """Returns the free memory, with that of the standbys if they have had to go."""
+        (soon_free, until), now = self._soon_free, time.monotonic()
+        free = max(self._free_memory(), soon_free) if now < until else self._free_memory()
+        if needed > free and (freed := self._standbys.make_room()):
+            free, until = free + freed, now + _STANDBYS_GO_WITHIN
+        self._soon_free = free - needed, until
+        return free
+
     def _free_memory(self) -> float:
-        """Less what the slots have been promised and have not touched, and what a load takes."""
+        headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
+        return headroom - self._promised_memory()
+
+    def _promised_memory(self) -> int:
+        """What the slots have been promised and have not touched, and what a load takes."""
         stats = map(os.fstat, self._fds.values())
         untouched = sum(max(stat.st_size - stat.st_blocks * 512, 0) for stat in stats)
-        headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
-        return headroom - untouched - sum(self._loaded_sizes.values())
+        return untouched + sum(self._loaded_sizes.values())
 
     # Disk
 

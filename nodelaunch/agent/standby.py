@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from nodelaunch.agent.importlog import Step
 from nodelaunch.agent.job import NodeJob
@@ -27,7 +27,8 @@ class Standby:
         job: NodeJob,
         runtime: Runtime,
         plan: RankPlan,
-        on_obstacle: Callable[[str, str], object],
+        on_obstacle: Callable[[list[str], str], object],
+        on_cold: Callable[[str], object],
     ) -> None:
         self.plan = plan
         self.process: Process | None = None
@@ -35,15 +36,18 @@ class Standby:
         self.steps: Sequence[Step] | None = None  # that it has been told to import
         self.is_ready = False  # it has imported them all
         self.is_rank = False  # it has taken its rank
-        self._job, self._runtime, self._on_obstacle, self._orders = job, runtime, on_obstacle, 0
+        self.has_left = False  # of its own accord, having met an obstacle
+        self._job, self._runtime, self._orders = job, runtime, 0
+        self._on_obstacle, self._on_cold = on_obstacle, on_cold
         self.outputs = Outputs(job, runtime, plan)
         self.line = Line(runtime.loop, self._on_message)
 
     def spawn(self) -> None:
-        fd = self.line.far_end.fileno()
+        job, fd = self._job, self.line.far_end.fileno()
+        environ = rank_environment(job.spec, self.plan, job.machine.environ, "record", f"line={fd}")
         with open(os.devnull) as nothing:
             stdio = (nothing.fileno(), *self.outputs.writers)
-            self.adopt(start_program(self.plan, self._environment(f"line={fd}"), stdio, keep=[fd]))
+            self.adopt(start_program(self.plan, environ, stdio, keep=[fd]))
 
     def adopt(self, pid: int) -> None:
         def on_exit(code: int, _: object) -> None:
@@ -52,12 +56,14 @@ class Standby:
         self.line.far_end.close()
         self.process = self._runtime.tree.adopt(pid, on_exit, is_helper=True)
 
-    def order(self, steps: Sequence[Step], unknown: Collection[str]) -> None:
-        """Have it import these, unless one reads a variable of `unknown`."""
+    def order(
+        self, steps: Sequence[Step], unknown: Collection[str], left_out: Collection[str]
+    ) -> None:
+        """Have it import these, but not what is `left_out` or reads an `unknown` variable."""
         self.steps, self.is_ready = steps, False
         self._orders += 1
         order = {"number": self._orders, "steps": list(steps), "unknown": list(unknown)}
-        self.line.send({**order, "argv": self.plan.command, "environ": self._environment()})
+        self.line.send({**order, "left_out": list(left_out)})
 
     def find_mismatch(self, plan: RankPlan) -> str:
         """Why it cannot become this rank; empty if it can."""
@@ -74,11 +80,10 @@ class Standby:
             return "the terminal has gone to another rank"
         return ""
 
-    def promote(self, plan: RankPlan, cold_environ: Mapping[str, str], stdio: Stdio) -> int:
-        """Does not wait: `is_rank` says later whether it lived to take the rank."""
+    def promote(self, plan: RankPlan, stdio: Stdio) -> int:
+        """Does not wait: `is_rank` says later whether it has taken the rank."""
         assert self.process
-        rank = {"env": plan.env, "argv": plan.command, "environ": dict(cold_environ)}
-        if not self.line.send(rank, stdio):
+        if not self.line.send({"env": plan.env}, stdio):
             send_signal(self.process, signal.SIGKILL)
         return self.process.pid
 
@@ -91,14 +96,11 @@ class Standby:
         elif process := self.process:
             self._runtime.loop.after(1, lambda: send_signal(process, signal.SIGKILL))
 
-    def _environment(self, *settings: str) -> dict[str, str]:
-        job = self._job
-        return rank_environment(job.spec, self.plan, job.machine.environ, "record", *settings)
-
     def _on_message(self, message: Message) -> None:
-        if "obstacle" in message:  # it is starting afresh
-            self.steps, self.is_ready = None, False
-            self.outputs.discard_held()
-            self._on_obstacle(message["module"], message["obstacle"])
+        if "left_out" in message:
+            self._on_obstacle(message["left_out"], message["why"])
+        if "cold" in message:
+            self._on_cold(message["cold"])
+        self.has_left |= "leaving" in message
         self.is_ready |= message.get("ready") == self._orders
         self.is_rank |= "promoted" in message

@@ -22,14 +22,15 @@ from nodelaunch.plan.ranks import Plan, RankPlan
 from nodelaunch.report.outcome import describe_exit
 from nodelaunch.runtime.runtime import Runtime
 from nodelaunch.wording import amount, counted
+from nodelaunch.worker.libraries import WITH_TORCH
 
 _INTERVAL = 0.5
 _IDLE_INTERVAL = 2.0
 _LONGEST_PAUSE = 300.0
 _INTERPRETER = 8 << 20  # bytes, before any import
 _MARGIN = 1.25  # so that standbys are not started only to be dropped
-_WITH_TORCH = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "deepspeed")
 _COUNT = "TORCHELASTIC_RESTART_COUNT"
+_ANY_RANK = {"RANK": "0"}  # only Lightning may read it, and is told the real one later
 _UNKNOWN = ("MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
 
 
@@ -44,16 +45,20 @@ class Standbys(ColdStarts):
         self._oom_kills = 0  # of standbys, during this attempt
         self._waiting: dict[int, Standby] = {}  # by local rank, as are the logs
         self._logs: dict[int, ImportLog] = {}
-        self._obstacles: dict[str, str] = {}  # by module
+        self._left_out: set[str] = set()  # the modules that standbys cannot import
         self._guessed: dict[int, list[Step]] = {}
         self._said: set[str] = set()
+        self._given_up = 0  # the bytes that they held when memory was last short
         self._deaths, self._paused_until, self._is_announced = 0, 0.0, False
-        self._oom_kills_before = 0
+        self._oom_kills_before, self._was_spare = 0, False
+        self._promised: Callable[[], float] = lambda: 0
         self._preload.warm_up(job.provisional_plan.ranks)  # also while we wait for other nodes
 
     def prepare(self, ranks: Sequence[RankPlan], unless: Callable[[], object]) -> None:
         """Before an attempt: keep the standbys that fit its ranks, and fork the rest if we can."""
         self._oom_kills, self._deaths, self._paused_until = 0, 0, 0.0
+        if self._was_spare:  # a member's standbys know more than a spare's
+            self._left_out, self._was_spare = set(), False
         self._oom_kills_before, self._is_announced = read_memory().oom_kills or 0, False
         mismatches: dict[str, list[int]] = {}
         for rank in ranks:
@@ -78,7 +83,7 @@ class Standbys(ColdStarts):
 
     def has_torch(self, standby: Standby) -> bool:
         modules = [*_modules(standby.steps or ()), *(self._job.spec.preload or ())]
-        return any(module.partition(".")[0] in _WITH_TORCH for module in modules)
+        return any(module.partition(".")[0] in WITH_TORCH for module in modules)
 
     def tend(self, plan: Plan, ended: Collection[int], unless: Callable[[], object]) -> float:
         """Call it while the plan's ranks run, with the local ranks that have `ended`. Returns the
@@ -102,13 +107,16 @@ class Standbys(ColdStarts):
         is_settled = len(self._waiting) == len(plan.ranks) and self._are_ready()
         if is_settled and not self._is_announced:
             self._announce()
-        return _IDLE_INTERVAL if is_settled else _INTERVAL
+        return _INTERVAL  # also once they are ready, to see memory run short in time
 
     def tend_as_spare(self) -> None:
         """Call it while this node waits for a place in the job."""
         if self.enabled:
+            self._was_spare = True
             self._bury_dead()
-            expected = [_expect(rank, OF_AN_ATTEMPT) for rank in self._job.provisional_plan.ranks]
+            expected = [
+                _expect(rank, OF_AN_ATTEMPT, _ANY_RANK) for rank in self._job.provisional_plan.ranks
+            ]
             self._provide(
                 expected, OF_AN_ATTEMPT, self._best_guess, lambda: self._runtime.signals.stop
             )
@@ -119,18 +127,15 @@ class Standbys(ColdStarts):
         """Take note of dead standbys, and of what the ranks have imported."""
         self._bury_dead()
         for log in self._logs.values():
-            for record in log.read():
-                if "cold" in record:
-                    self._journal.note("cold", reason=record["cold"])
-                    self._say_once(f"a promoted rank started again cold: {record['cold']}")
-                    continue
-                self._obstacles.setdefault(record["module"], record["obstacle"])
-                if record["missed"]:
-                    self._say_once(
-                        f"{record['module']} was imported early, but {record['obstacle']}, which "
-                        "it has missed in this attempt; --no_standby rules that out",
-                        is_warning=True,
-                    )
+            log.read()
+
+    def leave_room_for(self, promised: Callable[[], float]) -> None:
+        self._promised = promised
+
+    def make_room(self) -> int:
+        if freed := self._give_up_memory():
+            self._say_once(f"standbys give up {amount(freed)} of memory, which snapshots need")
+        return freed
 
     def without_own_kills(self, before: Memory) -> Memory:
         """So that the OOM kill of a standby is not taken for that of a rank."""
@@ -150,7 +155,7 @@ class Standbys(ColdStarts):
         learnt: Callable[[RankPlan], list[Step]],
         unless: Callable[[], object],
     ) -> None:
-        wanted = {rank.local_rank: self._choose(rank, learnt(rank), unknown) for rank in ranks}
+        wanted = {rank.local_rank: self._choose(rank, learnt(rank)) for rank in ranks}
         if self._runtime.signals.suspended or not self._has_memory(wanted):
             return
         missing = [rank for rank in ranks if rank.local_rank not in self._waiting]
@@ -161,14 +166,14 @@ class Standbys(ColdStarts):
             if _modules(steps)[: len(ordered)] != _modules(ordered):  # it has imported too much
                 self._waiting.pop(local_rank).dismiss()
             elif standby.steps is None or len(steps) > len(ordered):
-                standby.order(steps, unknown)
+                standby.order(steps, unknown, self._left_out)
 
-    def _choose(self, rank: RankPlan, learnt: list[Step], unknown: Collection[str]) -> list[Step]:
+    def _choose(self, rank: RankPlan, learnt: list[Step]) -> list[Step]:
         if modules := self._job.spec.preload:
             from nodelaunch.agent.importguess import named_steps
 
             learnt = [*named_steps(rank, modules), *learnt]
-        steps, why = usable_steps(learnt, unknown, self._obstacles)
+        steps, why = usable_steps(learnt)
         if why:
             self._say_once(f"standbys stop short of importing {why}")
         return steps
@@ -196,7 +201,16 @@ class Standbys(ColdStarts):
             self._say_once(f"no standbys for now: {error.strerror}")
 
     def _make(self, rank: RankPlan) -> Standby:
-        return Standby(self._job, self._runtime, rank, self._obstacles.setdefault)
+        return Standby(self._job, self._runtime, rank, self._on_obstacle, self._on_cold)
+
+    def _on_obstacle(self, modules: list[str], why: str) -> None:
+        self._left_out.update(modules)
+        if why:
+            self._say_once(f"standbys leave out a module, and those that need it: {why}")
+
+    def _on_cold(self, why: str) -> None:
+        self._journal.note("cold", reason=why)
+        self._say_once(f"a rank starts cold: {why}")
 
     def _keep(self, standbys: Sequence[Standby]) -> None:
         self._waiting.update({standby.plan.local_rank: standby for standby in standbys})
@@ -206,6 +220,10 @@ class Standbys(ColdStarts):
             self._waiting.popitem()[1].dismiss()
 
     def _bury_dead(self) -> None:
+        for standby in list(self._waiting.values()):
+            standby.line.read()
+            if standby.has_left:
+                self._waiting.pop(standby.plan.local_rank).dismiss()
         dead = [standby for standby in self._waiting.values() if standby.code is not None]
         for standby in dead:
             assert standby.code is not None
@@ -225,16 +243,24 @@ class Standbys(ColdStarts):
             if not (standby and standby.is_ready and len(standby.steps or ()) == len(steps)):
                 whole = _INTERPRETER + sum(step["memory"] for step in steps)
                 needed += max(whole - (_private_memory(standby) if standby else 0), 0)
+        needed = max(needed, 0 if self._waiting else self._given_up)
         headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
+        headroom -= self._promised()
         if headroom >= needed * (1 if self._waiting else _MARGIN):
             return True
         if "memory" not in self._said:
             self._said.add("memory")
             short = amount(needed * _MARGIN - headroom)
             self._runtime.console.info(f"no standbys while memory is short, by {short}")
+        self._give_up_memory()
+        return False
+
+    def _give_up_memory(self) -> int:
+        if freed := sum(map(_private_memory, self._waiting.values())):
+            self._given_up = freed
         self._drop_all()
         self._is_announced = False
-        return False
+        return freed
 
     def _are_ready(self) -> bool:
         return all(standby.is_ready for standby in self._waiting.values())
@@ -247,10 +273,10 @@ class Standbys(ColdStarts):
         self._journal.note("standby", pids=pids, memory_bytes=memory)
         self._runtime.console.info(f"{counted(len(pids), 'standby')} ready, in {amount(memory)}")
 
-    def _say_once(self, text: str, is_warning: bool = False) -> None:
+    def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            (self._runtime.console.warning if is_warning else self._runtime.console.info)(text)
+            self._runtime.console.info(text)
 
 
 def _expect(rank: RankPlan, unknown: Collection[str], known: Mapping[str, str] = {}) -> RankPlan:

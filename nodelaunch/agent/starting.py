@@ -12,15 +12,16 @@ from nodelaunch.host.programs import which
 from nodelaunch.plan.machine import Machine
 from nodelaunch.plan.names import TRACED_PROGRAM, TRACER
 from nodelaunch.plan.ranks import RankPlan, interpreter
+from nodelaunch.system.keptpackage import is_installed_one, package_home
 from nodelaunch.system.spawn import Stdio, spawn
 
-_HOOK = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "worker/hook")
-_OF_AN_ATTEMPT = ("imports", "socket", "records", "final", "groups", "sample", "beat", "exit")
+_OF_AN_ATTEMPT = ("imports", "ask", "answer", "records", "final", "sample", "beat", "exit")
 
 
 def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
     """worker/hook/sitecustomize.py restores the environment before the script can see it."""
-    hooked = {**environ, "PYTHONPATH": ":".join(filter(None, (_HOOK, environ.get("PYTHONPATH"))))}
+    hook = f"{package_home()}/nodelaunch/worker/hook"
+    hooked = {**environ, "PYTHONPATH": ":".join(filter(None, (hook, environ.get("PYTHONPATH"))))}
     if "PYTHONPATH" in environ:
         hooked["NODELAUNCH_HAD_PYTHONPATH"] = "1"
     if settings:
@@ -47,18 +48,23 @@ def reset_state(spec: Spec, plan: RankPlan) -> None:
     for suffix in _OF_AN_ATTEMPT if plan.state_file else ():
         with contextlib.suppress(OSError):
             os.unlink(f"{plan.state_file}.{suffix}")
+    if plan.state_file and not is_installed_one(home := package_home()):
+        with contextlib.suppress(OSError), open(f"{plan.state_file}.package", "w") as note:
+            note.write(home)  # for worker/inspection.py
     if plan.state_file and spec.watches_for_hangs:
         # Written now, so that a disk that fills up later cannot silence the beats.
         with contextlib.suppress(OSError), open(f"{plan.state_file}.beat", "wb") as file:
-            file.write(bytes(8))
+            file.write(bytes(40))
 
 
 def rank_environment(
     spec: Spec, plan: RankPlan, inherited: Mapping[str, str], *settings: str
 ) -> dict[str, str]:
     environ = {**inherited, **plan.env}
-    if spec.no_stack_hook or not (spec.runs_python or spec.inspects_any_program):
+    if spec.no_stack_hook or not (spec.runs_python or spec.samples_collectives):
         return environ
+    if spec.samples_collectives:
+        settings += ("sample",)
     if plan.is_below_wrapper and spec.runs_python:
         settings += (f"wrapped={len(plan.command)}",)
     return with_hook(environ, *settings)

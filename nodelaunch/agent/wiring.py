@@ -49,12 +49,6 @@ class Outputs:
         readers, self._readers, self._open = self._readers, [], list(self.writers)
         return readers
 
-    def discard_held(self) -> None:
-        for reader in self._readers:
-            os.set_blocking(reader, False)
-            with contextlib.suppress(BlockingIOError):
-                os.read(reader, 1 << 20)
-
     def close(self) -> None:
         self._readers = []
         while self._open:
@@ -68,6 +62,10 @@ class Wiring:
         self.streams: list[Stream] = []
         self.first_output = 0.0  # when any rank first printed
         self.bad_output: Cause | None = None  # the first line that --fail_on has matched
+        if job.spec.fail_on:
+            from nodelaunch.output.failon import FailOn
+
+            self._fail_on = FailOn(job.spec.fail_on, runtime.console.warning)
 
     def connect(
         self, plan: RankPlan, closing: contextlib.ExitStack, outputs: Outputs | None = None
@@ -108,9 +106,7 @@ class Wiring:
         self.first_output = self.first_output or time.time()
 
     def _check_lines(self, plan: RankPlan, lines: bytes) -> None:
-        from nodelaunch.output.failon import find_match
-
-        if not self.bad_output and (match := find_match(self._job.spec.fail_on, lines)):
+        if not self.bad_output and (match := self._fail_on.find(lines)):
             what = f"printed a line that matches --fail_on {quoted(match.pattern)}"
             summary = f"rank {plan.rank} on {plan.host} {what}: {quoted(match.line, 200)}"
             cause = Cause.now("rank", 1, summary)

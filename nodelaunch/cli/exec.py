@@ -28,8 +28,12 @@ serve its launches. FLAGS hold for each of them, over what the command asks for.
 """
 
 
+class _ExecSpec(Spec):
+    runs_a_script = False  # its words are a whole command
+
+
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
-    typed = parse_as_typed(Spec, argv)
+    typed = parse_as_typed(_ExecSpec, argv).narrow(Spec)
     if not typed.words:
         raise LaunchError("no command given; try: nodelaunch exec -- accelerate launch train.py")
     spec = apply_defaults(typed, environ)

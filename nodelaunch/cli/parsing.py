@@ -32,6 +32,7 @@ def parse_as_typed(kind: type[T], argv: Sequence[str]) -> T:
     names |= dict.fromkeys(("-h", "--help"), "help")
     given: dict[str, list[str]] = {}
     words, passed = list(argv), []
+    word = ""
     while words and (kind.interleaved or _is_flag(words[0])) and (word := words.pop(0)) != "--":
         if not _is_flag(word):
             passed.append(word)
@@ -39,6 +40,8 @@ def parse_as_typed(kind: type[T], argv: Sequence[str]) -> T:
         name, text = _read_flag(word, names, kind)
         text = _take_value(declared[name], word, words) if text is None else text
         given.setdefault(name, []).append(text)
+    if kind.runs_a_script and word != "--" and words[1:2] == ["--"]:
+        del words[1]  # as argparse does for torchrun and deepspeed
     return kind(given, [*passed, *words])
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from nodelaunch.cli.parsing import parse
 from nodelaunch.config.options import Options
 from nodelaunch.errors import LaunchError
+from nodelaunch.jobs.asking import request
+from nodelaunch.jobs.targets import find_target
 from nodelaunch.monitors.live import LiveJob, find_jobs
 from nodelaunch.monitors.stackrequests import ask_launcher, takes_requests
 from nodelaunch.monitors.stacks import take_stacks
@@ -14,23 +16,21 @@ from nodelaunch.report.hang import describe_ranks
 from nodelaunch.wording import quoted
 
 HELP = """
-usage: nodelaunch stacks [PID...]
+usage: nodelaunch stacks [JOB...]
 
-Show where each rank of your running jobs is, with like stacks grouped, and which rank holds up
-a collective. The jobs go on unharmed. A PID, of the launcher or of any rank, picks one job.
+Show where each rank of a running job is, with like stacks grouped, and which rank holds up a
+collective. The job goes on unharmed. JOB is its id, name or log folder, or the pid of its launcher
+or of a rank. With none, it shows all of your jobs on this host.
 """
+_PATIENCE = 90.0
 
 
 def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     wanted = parse(Options, argv, environ).words
     jobs = [job for job in find_jobs(environ) if job.is_running]
-    if not jobs:
-        fix = "for a Slurm job, write: srun --jobid ID --overlap -N1 -n1 nodelaunch stacks"
+    if not (jobs or wanted):
+        fix = "name one that runs elsewhere, as nodelaunch status lists it"
         raise LaunchError(f"you have no running job on this host; {fix}", 1)
-    for word in wanted:
-        if not any(word in _names(job) for job in jobs):
-            running = ", ".join(f"{job.launchers[0].pid} ({job.script})" for job in jobs)
-            raise LaunchError(f"no job has the pid {quoted(word)}; these are running: {running}", 1)
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
@@ -38,7 +38,26 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
                 print(ask_launcher(job))
             else:
                 print(describe_ranks(take_stacks(job.ranks, environ)))
+    for word in wanted:
+        if not any(word in _names(job) for job in jobs):
+            print(_ask_by_name(word, jobs, environ))
     return 0
+
+
+def _ask_by_name(word: str, here: Sequence[LiveJob], environ: Mapping[str, str]) -> str:
+    try:
+        target = find_target([word], environ, must_run=True)
+    except LaunchError as error:
+        running = ", ".join(f"{job.launchers[0].pid} ({job.script})" for job in here)
+        if word.isdecimal() and running:
+            problem = f"no job has the pid {quoted(word)}; these are running: {running}"
+            raise LaunchError(problem, 1) from None
+        raise LaunchError(str(error), 1) from None
+    answer = request(target, "stacks", "", environ, _PATIENCE)
+    if not (answer.is_done and answer.text):
+        why = answer.text or "it runs an older nodelaunch; run stacks on one of its nodes"
+        raise LaunchError(f"job {target.id}: {why}", 1)
+    return f"job {target.id}: {answer.text}"
 
 
 def _names(job: LiveJob) -> set[str]:

@@ -121,6 +121,7 @@ class Options:
     """
 
     interleaved = False  # whether flags may also follow the words
+    runs_a_script = False  # whether the words are a script and its arguments
     program: tuple[str, ...] = ()  # the words that come before the flags
 
     def __init__(

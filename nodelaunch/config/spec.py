@@ -27,6 +27,7 @@ _idle = Group("Accepted for torchrun's sake, with no effect")
 class Spec(Options):
     """What the user asked one agent to do. `words` is the script and its arguments."""
 
+    runs_a_script = True
     program: tuple[str, ...] = ("nodelaunch",)
 
     nproc_per_node = _world.value(
@@ -173,8 +174,8 @@ class Spec(Options):
     on_straggler = _hangs.value(
         "ACTION",
         one_of("warn", "drop"),
-        "warn",
-        "For a rank that the others keep waiting for: warn, or drop, as a failure of its node.",
+        None,
+        "Look for a rank that the others keep waiting for: warn, or also drop a node that is slow.",
     )
     fail_on = _hangs.repeated(
         "REGEX",
@@ -356,8 +357,8 @@ class Spec(Options):
         return self.recovers and is_held and not (self.no_standby or self.no_stack_hook)
 
     @property
-    def inspects_any_program(self) -> bool:
-        """Whether the hook is wanted under --no_python too, where other programs can see it."""
+    def samples_collectives(self) -> bool:
+        """If so, the hook is wanted under --no_python too, where other programs can see it."""
         return self.watches_for_hangs or "on_straggler" in self.given
 
     @property

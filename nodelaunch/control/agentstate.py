@@ -57,5 +57,9 @@ class AgentState:
         """The job will go on without this node, whose ranks must not outlive that."""
         return self.silence > self.heartbeat.lease
 
+    def grace_when_left_behind(self, usual: float) -> float:
+        """Zero if other nodes may be starting these ranks: two copies would write one file."""
+        return 0 if self.heartbeat.is_replaceable else usual
+
     def must_stop(self, attempt: int) -> bool:
         return bool(self.stop or self.finish or self.attempt > attempt or self.is_cut_off)

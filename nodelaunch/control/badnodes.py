@@ -119,15 +119,22 @@ def count_against_node(
         agent = None
     size = roster.size_without(agent or "")
     strikes = bad.strike(agent, size >= len(attempt.members), lasted=now - attempt.began)
-    if strikes and agent and size:
+    # Rank 0 has chores of its own, such as logging, so its errors are no reason to shrink the job.
+    is_a_chore = cause.rank == 0 and _has_own_words(cause) and size < len(attempt.members)
+    if strikes and agent and size and not is_a_chore:
         why = f"{strikes} failures in a row began there, the last: {cause.summary}"
         bad.suspect(agent, roster.agents[agent].host, why, _likeness(cause))
 
 
 def _likeness(cause: Cause) -> str:
     """All hangs, stragglers and deaths by a signal look alike, so there the rank must match too."""
-    has_own_words = cause.kind == "rank" and cause.error and cause.status < 128
-    return likeness(cause) if has_own_words else f"{cause.kind} {cause.status} of rank {cause.rank}"
+    if _has_own_words(cause):
+        return likeness(cause)
+    return f"{cause.kind} {cause.status} of rank {cause.rank}"
+
+
+def _has_own_words(cause: Cause) -> bool:
+    return cause.kind == "rank" and bool(cause.error) and cause.status < 128
 
 
 def _culprit(attempt: Attempt, cause: Cause, roster: Roster) -> str | None:

@@ -12,7 +12,8 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes, sick_members
 from nodelaunch.control.chronicle import Chronicle
-from nodelaunch.control.restarts import Budget, fingerprint, likeness
+from nodelaunch.control.leases import Leases
+from nodelaunch.control.restarts import Budget, likeness
 from nodelaunch.control.roster import Roster
 from nodelaunch.control.snapshots import Ledger
 from nodelaunch.control.steering import Moment, Steering
@@ -59,8 +60,9 @@ class Coordinator:
         self._offset, self._epoch = summary.clock - now, wall_time - summary.clock
         self._bad_nodes = bad = BadNodes(summary.blame)
         self._roster = roster = Roster(spec, rendezvous, bad.dropped, self._now)
-        self._watch = Watch(spec, roster, bad, term, self._epoch, summary.longest_pause)
-        self._steering = Steering(roster, bad)
+        self._watch = Watch(spec, roster, bad, term, self._epoch, summary.patience)
+        self._leases = Leases(spec, rendezvous, self._now, summary.fenced_at)
+        self._steering = Steering(roster, bad, self._watch)
         self._chronicle = Chronicle(roster, self._epoch, summary.attempt, summary.has_ended)
         self._last_cause, self._status_due = summary.last_cause, 0.0
         self._budget = Budget(spec, summary.restarts, summary.failures)
@@ -115,7 +117,9 @@ class Coordinator:
                 self._on_tick()
             case on.Heard(agent) if agent in self._roster.silence:
                 self._hear(agent)
-            case on.LinkLost(agent, host, why):
+            case on.LinkLost(agent, host, why, may_live):
+                if may_live:
+                    self._await_fence(agent, is_silent=False)
                 self._on_link_lost(agent, host, self._cause(f"{host} is lost: {why}"))
             case on.StopAsked(cause) if not self._halt:
                 self._halt = event
@@ -279,7 +283,12 @@ class Coordinator:
         if self._attempt and agent in self._attempt.running:
             self._attempt.lose(agent, cause, self._now, is_silent)
 
+    def _await_fence(self, agent: str, is_silent: bool) -> None:
+        if self._attempt and agent in self._attempt.running:
+            self._leases.on_lost(agent, is_silent)
+
     def _hear(self, agent: str) -> None:
+        self._leases.on_heard(agent, self._now)
         roster, host = self._roster, self._roster.agents[agent].host
         silence, roster.silence[agent] = roster.silence[agent], 0.0
         if agent in roster.lost or silence > self._named_after():
@@ -303,6 +312,7 @@ class Coordinator:
             cause = self._cause(f"{host} is lost: {word} for {waited:g} s")
             if silence > limit and agent not in roster.lost:
                 self._tell_of_loss(host, cause)
+                self._await_fence(agent, is_silent=True)
                 roster.lose(agent)
                 self._drop_out(agent, cause, is_silent=True)
                 if not self._departure and roster.is_hopeless():
@@ -320,8 +330,8 @@ class Coordinator:
 
     def _on_tick(self) -> None:
         roster, rendezvous, attempt = self._roster, self._rendezvous, self._attempt
-        can_do_without_one = roster.usable(len(roster.fit()) - 1)
-        lease = rendezvous.lost_after if can_do_without_one else rendezvous.patience
+        is_replaceable = self._leases.is_replaceable = bool(roster.usable(len(roster.fit()) - 1))
+        lease = self._leases.lease
         end = self.finish or self._ending
         is_failing = end.cause if end else attempt and self._is_final(attempt)
         self._count_silence(rendezvous.lost_after if is_failing else lease)
@@ -334,7 +344,8 @@ class Coordinator:
         for command in filter(None, [*self._ledger.standing, self._standing]):
             self._send(command)
         # Last, or an agent could learn of a new attempt before it has the old one's cause.
-        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, roster.lost_node_ranks()))
+        lost = roster.lost_node_ranks()
+        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, lost, is_replaceable))
         self._watch.tick(self._now)
         self._steering.tick()
         if attempt and not attempt.cause:
@@ -411,7 +422,7 @@ class Coordinator:
         self._why_same_nodes = ""
         if holders := ledger.holders_to_keep(members):
             members, self._why_same_nodes = list(holders), "other nodes could not get its state"
-        if roster.are_ready(members):
+        if roster.are_ready(members) and self._now >= self._leases.fenced_at:
             self._start(members)
 
     def _let_leave(self, agents: Iterable[str]) -> None:
@@ -447,11 +458,11 @@ class Coordinator:
                 self._save()
                 self._send(stop)
 
-    def _refusal(self, attempt: Attempt, fingerprint: str = "") -> str:
+    def _refusal(self, attempt: Attempt) -> str:
         """A failure that a lost node may have brought about uses up no restart."""
         cause = attempt.cause
         is_counted = cause and cause.is_failure and not attempt.lost_a_node
-        return self._budget.refusal(cause, self._now, fingerprint) if cause and is_counted else ""
+        return self._budget.refusal(cause, self._now) if cause and is_counted else ""
 
     def _is_final(self, attempt: Attempt) -> bool:
         is_fatal = attempt.is_out_of_time or (attempt.cause and attempt.cause.kind == "launch")
@@ -471,21 +482,15 @@ class Coordinator:
         self._last_cause = cause.summary
         verdict = judge_nodes(attempt, cause, roster, self._bad_nodes)
         attempt.lost_a_node |= verdict.is_replaced
-        step = self._ledger.newest.step
         is_own_failure = cause.is_failure and not attempt.lost_a_node
         self._ledger.close(has_succeeded=False, likeness=likeness(cause) if is_own_failure else "")
-        mark = fingerprint(
-            cause, attempt.reports.get(attempt.members[0]), self._now - attempt.began, step
-        )
         # With no restarts and no spare in a lost node's place, a script is never run twice.
         is_wanted = self._spec.recovers or cause.kind == "request"
         is_fatal = cause.kind == "launch" or not (
             is_wanted or attempt.dropped or verdict.is_replaced or self._halt
         )
         # Where any agent may come, one may yet replace a node that is of no use.
-        refusal = self._refusal(attempt, mark) or (
-            verdict.hopeless if self._rendezvous.agents else ""
-        )
+        refusal = self._refusal(attempt) or (verdict.hopeless if self._rendezvous.agents else "")
         if attempt.is_out_of_time:
             self._finish(cause, cause)
         elif refusal or is_fatal:
@@ -499,12 +504,12 @@ class Coordinator:
             else:  # a rank's own error says more than the loss that came with it
                 self._finish(cause, cause, end.summary if self._spec.restarts else "")
         else:
-            self._restart(attempt, cause, mark)
+            self._restart(attempt, cause)
 
-    def _restart(self, attempt: Attempt, cause: Cause, mark: str) -> None:
+    def _restart(self, attempt: Attempt, cause: Cause) -> None:
         is_counted = cause.is_failure and not attempt.lost_a_node
         if is_counted:
-            self._budget = self._budget.after(cause, self._now, self._now - attempt.began, mark)
+            self._budget = self._budget.after(cause, self._now, self._now - attempt.began)
             count_against_node(attempt, cause, self._roster, self._bad_nodes, self._now)
         pause = self._budget.delay() if is_counted else 0
         self._roster.note_drops(attempt.to_blame(), self._now)
@@ -558,7 +563,8 @@ class Coordinator:
             ending=self._ending,
             history=self._ledger.history,
             blame=self._bad_nodes.saved,
-            longest_pause=self._watch.hangs.longest_pause,
+            patience=self._watch.hangs.patience,
+            fenced_at=self._leases.fenced_at,
             last_cause=self._last_cause,
             setback=self._setback,
             has_ended=self._chronicle.has_ended,

@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 from nodelaunch.config.ranges import name_ranks
 from nodelaunch.config.spec import BUSY_FACTOR, Spec
+from nodelaunch.protocol.commands import Patience
 from nodelaunch.protocol.evidence import Progress, Stack
+from nodelaunch.report.places import place_of
 
 _STACKS_WAIT = 25.0
 _CHATTER_FACTOR = 3  # ranks also wait for one that evaluates, and prints how far it has come
 _STEADY_BEATS, _STEADY_COLLECTIVES = 3, 10
+_GROWTH, _MOST_STOPS = 4, 16
 
 
 class Overdue(NamedTuple):
     why: str
     left: float  # until it is a hang. Before that it is worth a warning
+    limit: float
     is_wait: bool = False  # it holds only if the records show a rank in a collective
 
 
@@ -24,12 +28,31 @@ class HangPolicy:
     and never bring one about.
     """
 
-    def __init__(self, spec: Spec, longest_pause: float) -> None:
+    def __init__(self, spec: Spec, patience: Patience) -> None:
+        """`patience` comes from the earlier attempts."""
         self._spec = spec
-        self.longest_pause = longest_pause  # that has ended well, in any attempt
+        self.longest_pause, self._stops = patience.longest_pause, dict(patience.stops)
+        self._granted = 0.0  # to this pause, as the ranks have been stopped at its place before
         self.has_warned = False  # of this pause
         self._discounted = 0.0  # of this pause, in which the records have shown no wait
         self._pause, self._fresh_beats = 0.0, 0
+
+    @property
+    def patience(self) -> Patience:
+        return Patience(self.longest_pause, tuple(self._stops.items())[-_MOST_STOPS:])
+
+    def may_stop(self, stacks: Collection[Stack], overdue: Overdue) -> bool:
+        """Call it when the time is up. A pause that comes again at the same place may be part of
+        the script, and is given longer than the last time.
+        """
+        if not self._spec.learns_timeout:
+            return True
+        place = place_of(stacks)
+        if (granted := _GROWTH * self._stops.get(place, 0)) > max(overdue.limit, self._granted):
+            self._granted, self.has_warned = granted, False
+            return False
+        self._stops[place] = overdue.limit
+        return True
 
     def learn(self, reports: Collection[Progress]) -> None:
         """Once a beat."""
@@ -39,7 +62,7 @@ class HangPolicy:
                 self.longest_pause = max(self.longest_pause, self._pause)
             self._fresh_beats += any(report.has_shown_any for report in reports)
         if pause < self._pause:
-            self.has_warned, self._discounted = False, 0.0
+            self.has_warned, self._discounted, self._granted = False, 0.0, 0.0
         self._pause = pause
 
     def discount_wait(self, reports: Collection[Progress]) -> None:
@@ -60,7 +83,9 @@ class HangPolicy:
             return timeout, timeout
         is_idle = min(report.idle_for for report in reports) >= min(timeout, self._pause / 2)
         least = timeout * (1 if is_idle and self._is_steady(reports) else BUSY_FACTOR)
-        return max(least / 4, 2 * self.longest_pause), max(least, 4 * self.longest_pause)
+        return max(least / 4, 2 * self.longest_pause), max(
+            least, _GROWTH * self.longest_pause, self._granted
+        )
 
     def _find_overdue(self, reports: Collection[Progress]) -> Iterator[Overdue]:
         warning, limit = self._limits(reports)
@@ -68,7 +93,7 @@ class HangPolicy:
             unexcused = min(report.unexcused_for for report in reports)
             if (silence := min(max(report.late_for for report in reports), unexcused)) >= warning:
                 why = f"no heartbeat from {name_ranks(late)} for {_shown(silence, limit)}"
-                yield Overdue(why, limit - silence)
+                yield Overdue(why, limit - silence, limit)
         waited = _waited(reports) - self._discounted
         quiet = min(report.quiet_for for report in reports)
         has_shown_any = any(report.has_shown_any for report in reports)
@@ -76,11 +101,12 @@ class HangPolicy:
             warning = limit = self._spec.first_progress_timeout
         if quiet >= warning:
             progress = "progress" if has_shown_any else "any progress"
-            yield Overdue(f"no rank has shown {progress} for {_shown(quiet, limit)}", limit - quiet)
+            why = f"no rank has shown {progress} for {_shown(quiet, limit)}"
+            yield Overdue(why, limit - quiet, limit)
         if waited >= warning:
-            limit *= _CHATTER_FACTOR
-            why = f"no collective has finished for {_shown(waited, limit)}, while ranks wait in one"
-            yield Overdue(why, limit - waited, is_wait=True)
+            most = limit * _CHATTER_FACTOR
+            why = f"no collective has finished for {_shown(waited, most)}, while ranks wait in one"
+            yield Overdue(why, most - waited, limit, is_wait=True)
 
 
 def _waited(reports: Collection[Progress]) -> float:
@@ -99,6 +125,7 @@ class Inquiry:
         self.number, self.awaited = number, set(agents)
         self.stacks: list[Stack] = []
         self.askers: set[str] = set()  # the agents that want the report; "" for the driver
+        self.requests: set[str] = set()  # and the owner's requests that do, by id
         self._deadline = now + _STACKS_WAIT
 
     def answer(self, agent: str, stacks: Iterable[Stack] = ()) -> None:

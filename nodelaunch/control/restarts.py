@@ -10,32 +10,17 @@ from nodelaunch.config.spec import Spec
 from nodelaunch.errors import SnapshotError
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Failure
-from nodelaunch.protocol.events import Stopped
 from nodelaunch.wording import counted
 
 EARLY = 30.0  # a failure so soon after the start may well be a fault of the start itself
 _FREE_REPEATS = 2
 _MOST_REPEATS = 40  # by when the delay is at its longest
 _FIRST_DELAY = 0.25
-_FUTILE = 5  # identical failures
-_FEW_COLLECTIVES, _SHORT = 100, 600.0
 
 
 def likeness(cause: Cause) -> str:
     last_line = re.sub("[0-9]+", "", cause.error.rpartition("\n")[2])[:80]
     return f"{cause.status} {last_line}"
-
-
-def fingerprint(cause: Cause, first: Stopped | None, lasted: float, step: int) -> str:
-    """`first` is node 0's report, and `step` the newest snapshot's. A script may be getting on by
-    checkpoints of its own, so it must have printed the same step last, or hardly have begun.
-    """
-    if not first or not cause.error or cause.error.startswith("on stdout:"):
-        return ""  # as after SIGKILL, which need not be the program's doing
-    if not first.is_counting and (first.collectives >= _FEW_COLLECTIVES or lasted >= _SHORT):
-        return ""
-    error = re.sub(r"0x\w+|\d+:\d\d:\d\d\S*", "", cause.error.rpartition("\n")[2])[:200]
-    return f"{cause.status} {step} {first.last_line} {error}"
 
 
 class Budget(NamedTuple):
@@ -48,7 +33,7 @@ class Budget(NamedTuple):
         used = sum(f.time > now - window for f in self.failures) if window else self.restarts
         return max(self.spec.restarts - used, 0)
 
-    def refusal(self, cause: Cause, now: float, fingerprint: str = "") -> str:
+    def refusal(self, cause: Cause, now: float) -> str:
         """Why this failure ends the job; empty if it does not."""
         spec, window = self.spec, self.spec.restart_window
         if cause.status in (spec.no_restart_codes or ()):
@@ -58,16 +43,11 @@ class Budget(NamedTuple):
         if not self.left(now):
             period = f" within {window:g} s" if window else ""
             return f"--max_restarts allows {counted(spec.restarts, 'restart')}{period}"
-        earlier = [failure.fingerprint for failure in self.failures[1 - _FUTILE :]]
-        if fingerprint and earlier == [fingerprint] * (_FUTILE - 1):
-            return (
-                f"the same failure has repeated {_FUTILE} times in a row, with no progress between"
-            )
         return ""
 
-    def after(self, cause: Cause, now: float, lasted: float, fingerprint: str = "") -> Budget:
+    def after(self, cause: Cause, now: float, lasted: float) -> Budget:
         """With one restart more, and without the failures that can no longer matter."""
-        new = Failure(now, lasted, cause.status, likeness(cause), fingerprint)
+        new = Failure(now, lasted, cause.status, likeness(cause))
         older, recent = self.failures[:-_MOST_REPEATS], self.failures[-_MOST_REPEATS:]
         kept = (f for f in older if f.time > now - self.spec.restart_window)
         return Budget(self.spec, self.restarts + 1, (*kept, *recent, new))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes
 from nodelaunch.control.roster import Roster
+from nodelaunch.control.watch import Watch
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Command
@@ -50,8 +51,8 @@ class _Round:
 class Steering:
     """It leaves its commands in `outbox`, each with its agent."""
 
-    def __init__(self, roster: Roster, bad_nodes: BadNodes) -> None:
-        self._roster, self._bad_nodes = roster, bad_nodes
+    def __init__(self, roster: Roster, bad_nodes: BadNodes, watch: Watch) -> None:
+        self._roster, self._bad_nodes, self._watch = roster, bad_nodes, watch
         self.open: dict[Request, str] = {}  # each with the agent that has passed it on
         self.outbox: list[tuple[Command, str]] = []
         self._answers: dict[str, Answer] = {}
@@ -80,6 +81,9 @@ class Steering:
                 answer = self._restart(request, moment)
             elif request.action in ("signal", "ranks"):
                 answer = self._survey(request, moment, status)
+            elif request.action == "stacks":
+                text = moment.end or self._watch.stacks_for(request.id, moment.now)
+                answer = Answer(request.id, text, not moment.end) if text else None
             else:
                 answer = Answer(request.id, status=status())
             if answer:

@@ -24,21 +24,27 @@ class Watch:
     """It gives the attempt a cause, and leaves its commands in `outbox`, each with its agent."""
 
     def __init__(
-        self, spec: Spec, roster: Roster, bad_nodes: BadNodes, term: int, epoch: float, pause: float
+        self,
+        spec: Spec,
+        roster: Roster,
+        bad_nodes: BadNodes,
+        term: int,
+        epoch: float,
+        patience: do.Patience,
     ) -> None:
-        """`pause` is the longest that the job is known to make."""
         self._spec, self._roster, self._bad_nodes, self._epoch = spec, roster, bad_nodes, epoch
         self._requests = itertools.count(term << 32)
         self._inquiry: Inquiry | None = None
+        self._answers: dict[str, str] = {}  # to requests for stacks, by id
         self._named: set[tuple[str, int]] = set()  # the stragglers of all attempts, by agent
         self.outbox: list[tuple[do.Command, str]] = []
-        self.hangs = HangPolicy(spec, pause)
+        self.hangs = HangPolicy(spec, patience)
         self.begin(Attempt((), 0), -1)
 
     def begin(self, attempt: Attempt, number: int) -> None:
         self._attempt, self._number = attempt, number
         self._progress: dict[str, Progress] = {}
-        self.hangs = HangPolicy(self._spec, self.hangs.longest_pause)
+        self.hangs = HangPolicy(self._spec, self.hangs.patience)
         self._stragglers = StragglerPolicy()
         self._accusation: Cause | None = None  # should that straggler stay slow
 
@@ -64,6 +70,12 @@ class Watch:
             self._inquiry = Inquiry(next(self._requests), self._attempt.running, now)
             self.outbox.append((do.Collect(self._inquiry.number), ""))
         return self._inquiry
+
+    def stacks_for(self, request: str, now: float) -> str:
+        """Empty until they have been taken."""
+        if request not in self._answers:
+            self.inquire(now).requests.add(request)
+        return self._answers.pop(request, "")
 
     def tick(self, now: float) -> None:
         if self._inquiry:
@@ -102,20 +114,21 @@ class Watch:
     def _close(self, inquiry: Inquiry, now: float) -> None:
         self._inquiry, stacks = None, inquiry.stacks
         self.outbox += [(do.Stacks(describe_ranks(stacks)), asker) for asker in inquiry.askers]
+        self._answers |= {request: describe_ranks(stacks) for request in inquiry.requests}
         # Asked again, as the answers have brought fresh news of progress.
         reports = self._reports()
         if not (overdue := reports and self.hangs.overdue(reports)):
             return
         if overdue.is_wait and not has_long_wait(stacks):
-            self.hangs.discount_wait(
-                reports
-            )  # gloo's count can lag, when calls finish out of order
+            # Gloo's count can lag, when calls finish out of order.
+            self.hangs.discount_wait(reports)
             return
         hosts = name_hosts([self._roster.agents[agent].host for agent in self._attempt.members])
         summary = f"hang, seen on {hosts}: {overdue.why}"
         hang = with_culprit(Cause("hang", HANG, summary, self._epoch + now), stacks)
         if overdue.left <= 0:
-            self._attempt.consider(hang, now)
+            if self.hangs.may_stop(stacks, overdue):
+                self._attempt.consider(hang, now)
         elif not self.hangs.has_warned:
             self.hangs.has_warned = True
             lines = [f"this may be a {hang.summary}", *hang.error.splitlines()]
@@ -132,13 +145,15 @@ class Watch:
         from nodelaunch.report.stragglers import describe_straggler
 
         text = describe_straggler(found.ranks, hosts, shares, since, found.clues)
+        wants_drop = self._spec.on_straggler == "drop" and len(agents) == 1
+        if wants_drop and not found.is_the_nodes:
+            text += f"; {hosts[0]} stays, as the rank may have more work than the others"
         cause = Cause("straggler", HANG, text, self._epoch + now, rank, hosts[0])
         if (agent, rank) not in self._named:
             self._named.update((owners[r], r) for r in found.ranks)
             only = None if found.ranks[1:] else rank
             self.outbox.append((do.Alert("straggler", text, agent, hosts[0], only), ""))
         # Slowness on several nodes, or that follows a rank, is the work's and not a node's.
-        may_drop = self._spec.on_straggler == "drop" and len(agents) == 1
-        if may_drop and not self._bad_nodes.acquit(agent, cause):
+        if wants_drop and found.is_the_nodes and not self._bad_nodes.acquit(agent, cause):
             self._stragglers.put_on_probation(rank, now)
             self._accusation = cause

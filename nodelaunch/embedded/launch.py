@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import linecache
-import marshal
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -14,14 +14,14 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from nodelaunch.config.options import Value
 from nodelaunch.config.spec import Spec
 from nodelaunch.embedded.launcher import error_for, run_launcher
+from nodelaunch.embedded.pickling import ByName, ByValue
 from nodelaunch.errors import LaunchError
 from nodelaunch.protocol.cause import Cause
 
@@ -76,40 +76,28 @@ def _name_of(fn: object) -> str:
     return f"{module}:{getattr(fn, '__qualname__', type(fn).__qualname__)}"
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file)
-        self.defined: dict[str, object] = {}  # what it has sent of __main__, by name
-
-    def reducer_override(self, value: object) -> object:
-        """Cloudpickle drops the name of a function's file, and a traceback then shows no lines."""
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
-            self.defined.setdefault(value.__qualname__, value)
-        return super().reducer_override(value)
-
-
 def _write_call(
     path: Path, fn: Callable[..., object], args: Sequence[object], as_spawn: bool
 ) -> None:
     # A notebook's cells are in no file, and a traceback would lack their lines.
     cells = {n: entry for n, entry in list(linecache.cache.items()) if entry[1:2] == (None,)}
     with path.open("wb") as file, _by_value_if_a_test(fn):
-        pickle.dump((sys.argv, cells, _main_to_run() if as_spawn else None), file)
+        key = bytes(multiprocessing.current_process().authkey)  # for a Manager's objects
+        pickle.dump((sys.argv, cells, _main_to_run() if as_spawn else None, key), file)
         try:
             if as_spawn:
-                pickle.dump((fn, tuple(args), {}), file)
+                ByName(file).dump((fn, tuple(args), {}))
             else:
-                pickler = _Pickler(file)
+                pickler = ByValue(file)
                 pickler.dump((fn, tuple(args), pickler.defined))  # filled by the time of its turn
         except OSError:
             raise
         except Exception as error:
-            raise LaunchError(
-                f"fn, its args or a global that it uses cannot be sent to the ranks ({error}); "
-                "make such an object inside fn"
-            ) from error
+            problem = f"fn, its args or a global that it uses cannot be sent to the ranks ({error})"
+            fix = "make such an object inside fn"
+            if "through inheritance" in str(error):
+                fix = "take it from multiprocessing.Manager(), as in Manager().Queue()"
+            raise LaunchError(f"{problem}; {fix}") from error
 
 
 def _main_to_run() -> dict[str, str]:

@@ -25,7 +25,7 @@ def _nvidia(root: str) -> tuple[Gpu, ...]:
         # /proc lists every GPU of the host, also those that a container or cgroup withholds.
         minor = info.get("Device Minor")
         if is_capture or minor is None or _can_open(f"{root}/dev/nvidia{minor}"):
-            gpus.append(Gpu(info.get("GPU UUID", ""), _local_cpus(root, address)))
+            gpus.append(Gpu(info.get("GPU UUID", ""), _local_cpus(root, address), address=address))
     return tuple(gpus)
 
 

@@ -117,10 +117,22 @@ def _span(folder: str) -> tuple[float, float]:
     return 0, 0
 
 
+_LARGEST = 1e11  # seconds: the year 5138
+
+
+def _finite(text: str) -> float:
+    if not abs(number := float(text)) < _LARGEST:
+        raise ValueError(text)
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
 def _parse(line: bytes) -> Event:
-    """Empty for a line that a crash or a full disk has cut short."""
+    """Empty for a line that a crash or a full disk has cut short, or that is damaged."""
     try:
-        event = json.loads(line)
+        event = _DECODER.decode(line.decode())
     except ValueError:
         return {}
     if not isinstance(event, dict):

@@ -117,7 +117,8 @@ def _site(spec: SubmitSpec) -> Site:
     folder = name_job_folder(spec.job_dir, job_name(spec))
     if "\\" in folder or not is_one_line(folder):
         raise LaunchError(f"Slurm cannot log to {quoted(folder, 300)}; name another --job_dir")
-    return Site(os.getcwd(), sys.executable, os.path.dirname(nodelaunch.__file__), folder)
+    package, home = os.path.dirname(nodelaunch.__file__), os.path.expanduser("~")
+    return Site(os.getcwd(), sys.executable, package, folder, home)
 
 
 def complete(

@@ -9,13 +9,24 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.host.programs import which
-from nodelaunch.host.queries import ask
+from nodelaunch.host.queries import ProgramOutput, ask
 from nodelaunch.protocol.evidence import Checkup, Symptom
 from nodelaunch.wording import amount, counted
 
-_PROGRAMS_XIDS = (13, 31, 43)
+_PROGRAMS_XIDS = (13, 31, 43, 109)
+_FOLLOWING_XID = 45  # comes after another, once for each channel
 _CONTAINED_XID = 94
-_FATAL_XIDS = (48, 62, 64, 79, 95, 119, 120, 140, 143)
+_FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
+_NVLINK_XIDS = range(144, 151)  # each says whether it is fatal
+_ACTION_XID = 154  # names the recovery that another calls for
+_TELLING_XIDS = (*_NVLINK_XIDS, _ACTION_XID)  # of the others, one for each GPU is enough
+_MOST_XIDS = 8
+_ADDRESS = r"[0-9A-F]*([0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2})\.\d"
+_OUT_OF_ORDER = {
+    "[GPU requires reset]": "fatal",
+    "[GPU is lost]": "fatal",
+    "[Unknown Error]": "damage",
+}
 _XID = r"(?m)^\d+,(\d+),[^;\n]*;NVRM: Xid \(PCI:([0-9a-fA-F:]+)[.\d]*\): (\d+),? *(.*)"
 _TOLD_BY_CUDA = r"uncorrectable (ECC|NVLink) error"
 _LEAST_ROOM = 1 << 20
@@ -27,21 +38,35 @@ def look_at_node(
     folders: Sequence[str],
     before: Checkup | None,
     error: str,
+    others: Mapping[int, str] = {},
 ) -> Checkup:
-    """`folders` are where the job writes, and `error` is that of the rank that has just failed."""
+    """`folders` are where the job writes, and `error` is that of the rank that has just failed.
+    `others` are the GPUs that are not this job's: their places, with their addresses if known.
+    """
     root, old = environ.get("NODELAUNCH_SYSROOT", ""), before or Checkup()
-    gpus, symptoms = _ask_nvidia_smi(environ, nvidia_gpus) if nvidia_gpus else ({}, [])
-    if symptoms:  # one failed call, as on a node that is short of memory, condemns no GPU
-        gpus, symptoms = _ask_nvidia_smi(environ, nvidia_gpus)
+    foreign = {*old.others_gpus, *(address.rpartition(".")[0] for address in others.values())}
+    answer, rows = _ask_nvidia_smi(environ, nvidia_gpus)
+    if len(rows) == nvidia_gpus:
+        foreign.update(list(rows)[place] for place in others)
+    rows = {address: value for address, value in rows.items() if address not in foreign}
+    symptoms = [*_find_missing(answer, len(rows), nvidia_gpus - len(others), foreign)]
+    symptoms += [
+        Symptom(_OUT_OF_ORDER[value], f"nvidia-smi says {value} of GPU {address}")
+        for address, value in rows.items()
+        if value in _OUT_OF_ORDER
+    ]
+    gpus = {address: int(value) if value.isdecimal() else 0 for address, value in rows.items()}
     known = dict(old.gpus) | gpus
     log = _read_kernel_log(root) if nvidia_gpus else ""
-    xids = [
-        (int(xid), address.lower(), text)
+    xids = {
+        (int(xid), address.lower(), text if int(xid) in _TELLING_XIDS else ""): text
         for line, address, xid, text in re.findall(_XID, log)
         # Older ones are another job's, as are those of a GPU that is not ours.
-        if before and int(line) > old.kernel_line and (address.lower() in known or not known)
-    ]
-    symptoms += dict.fromkeys(_judge_xid(*xid) for xid in xids[-8:])
+        if before and int(line) > old.kernel_line
+        if address.lower() in known or not (known or others)
+    }
+    judged = [_judge_xid(xid, address, text) for (xid, address, _), text in xids.items()]
+    symptoms += sorted(judged, key=lambda symptom: symptom.level == "note")[:_MOST_XIDS]
     if not any(xid == _CONTAINED_XID for xid, _, _ in xids):
         symptoms += _find_memory_errors(gpus, dict(old.gpus), error)
     up = [port for port, state in _read_ports(root).items() if state == "ACTIVE"]
@@ -49,27 +74,42 @@ def look_at_node(
     symptoms += [Symptom("fault", f"InfiniBand port {p} is down") for p in old.ports if p not in up]
     symptoms += _find_full_disks(environ.get("TMPDIR") or "/tmp", folders)
     last_line = max(map(int, re.findall(r"(?m)^\d+,(\d+),", log)), default=old.kernel_line)
-    return Checkup(tuple(symptoms), tuple(known.items()), tuple({*old.ports, *up}), last_line)
+    ports = tuple({*old.ports, *up})
+    return Checkup(tuple(symptoms), tuple(known.items()), ports, last_line, tuple(foreign))
 
 
 def _ask_nvidia_smi(
     environ: Mapping[str, str], expected: int
-) -> tuple[dict[str, int], list[Symptom]]:
-    if not which("nvidia-smi", environ):
-        return {}, []
-    query = [
-        "--query-gpu=pci.bus_id,ecc.errors.uncorrected.volatile.total",
-        "--format=csv,noheader",
-    ]
-    answer = ask(["nvidia-smi", *query], environ, timeout=None)  # the agent keeps the time
-    rows = re.findall(r"(?m)^[0-9A-F]*([0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2})\.\d, (.*)", answer.out)
-    gpus = {address.lower(): int(n) if n.isdecimal() else 0 for address, n in rows}
-    if len(rows) >= expected or not (rows or answer.problem):  # some have no PCI address
-        return gpus, []
+) -> tuple[ProgramOutput | None, dict[str, str]]:
+    """Its answer, and by address each GPU's uncorrected errors, or what stands in their place."""
+    if not (expected and which("nvidia-smi", environ)):
+        return None, {}
+    query = "--query-gpu=pci.bus_id,ecc.errors.uncorrected.volatile.total"
+    for _ in range(2):  # one failed call, as on a node that is short of memory, condemns no GPU
+        # With no limit, as the agent keeps the time.
+        answer = ask(["nvidia-smi", query, "--format=csv,noheader"], environ, timeout=None)
+        rows = {
+            at.lower(): value for at, value in re.findall(rf"(?m)^{_ADDRESS}, (.*)", answer.out)
+        }
+        if len(rows) >= expected and _OUT_OF_ORDER.keys().isdisjoint(rows.values()):
+            break
+    return answer, rows
+
+
+def _find_missing(
+    answer: ProgramOutput | None, found: int, expected: int, foreign: Collection[str]
+) -> Iterator[Symptom]:
+    if not answer or found >= expected:
+        return
+    has_rows = re.search(rf"(?m)^{_ADDRESS}, ", answer.out)
+    if not (has_rows or answer.problem):  # some have no PCI address
+        return
     said = re.search(r"(?m)^(Unable|Failed|No devices|NVIDIA-SMI has).*", answer.out + answer.err)
     why = said[0][:200] if said else answer.problem
-    text = f"nvidia-smi shows {len(rows)} of {counted(expected, 'GPU')}" + f" ({why})" * bool(why)
-    return gpus, [Symptom("fatal" if rows or said else "note", text)]
+    text = f"nvidia-smi shows {found} of {counted(expected, 'GPU')}" + f" ({why})" * bool(why)
+    # One GPU that has fallen off the bus can make it fail for all.
+    is_anothers = (named := re.search(_ADDRESS, why)) and named[1].lower() in foreign
+    yield Symptom("fatal" if (has_rows or said) and not is_anothers else "note", text)
 
 
 def _find_memory_errors(
@@ -96,10 +136,14 @@ def _read_kernel_log(root: str) -> str:
 
 def _judge_xid(xid: int, address: str, said: str) -> Symptom:
     text = f"Xid {xid} on GPU {address} ({said[:160]})"
-    if xid in _FATAL_XIDS:
+    is_fatal_link = xid in _NVLINK_XIDS and re.search(r"(?i)(?<![\w-])fatal", said)
+    needs_reset = xid == _ACTION_XID and re.search(r"to \w+ \((GPU Reset|Node Reboot)", said)
+    if xid in _FATAL_XIDS or is_fatal_link or needs_reset:
         return Symptom("fatal", text)
     if xid in _PROGRAMS_XIDS:
         return Symptom("note", f"{text}, which is mostly the program's own fault")
+    if xid == _FOLLOWING_XID:
+        return Symptom("note", f"{text}, which only follows another error or a kill")
     return Symptom("note", text + ", which a restart mends" * (xid == _CONTAINED_XID))
 
 

@@ -14,10 +14,19 @@ from nodelaunch.host.queries import ask
 _LOOKS, _SECONDS = 50, 1.0
 _NOTABLE = 0.15
 # Bits of clocks_throttle_reasons.active. The others mean that it is idle, or set to a lower clock.
-_THROTTLES = {0x4: "its power cap", 0x8: "a hardware slowdown", 0x60: "heat", 0x80: "a power brake"}
+_POWER_CAP = 0x4
+_THROTTLES = {
+    _POWER_CAP: "its power cap",
+    0x8: "a hardware slowdown",
+    0x60: "heat",
+    0x80: "a power brake",
+}
 
 
-def find_clues(pid: int, devices: Sequence[str], environ: Mapping[str, str]) -> list[str]:
+def find_clues(
+    pid: int, devices: Sequence[str], environ: Mapping[str, str]
+) -> tuple[list[str], bool]:
+    """And whether one is the hardware's fault. Heavy work alone can bring about the others."""
     family = [pid, *(child.pid for child in descendants(pid))]
     began, queued, throttled = time.monotonic(), _time_queued(pid), _time_throttled()
     in_io = 0
@@ -31,7 +40,8 @@ def find_clues(pid: int, devices: Sequence[str], environ: Mapping[str, str]) -> 
         "it or its workers wait for I/O": in_io / _LOOKS,
     }
     clues = [f"{what} {min(s, 1):.0%} of the time" for what, s in shares.items() if s >= _NOTABLE]
-    return [*_find_throttling(devices, environ), *clues]
+    throttling = dict(_find_throttling(devices, environ))
+    return [*throttling, *clues], any(throttling.values())
 
 
 def _time_queued(pid: int) -> float:
@@ -46,7 +56,9 @@ def _time_throttled() -> float:
     return sum(int(count) / (1e6 if unit == "usec" else 1e9) for unit, count in found)
 
 
-def _find_throttling(devices: Sequence[str], environ: Mapping[str, str]) -> Iterator[str]:
+def _find_throttling(
+    devices: Sequence[str], environ: Mapping[str, str]
+) -> Iterator[tuple[str, bool]]:
     if not devices:
         return
     query = "--query-gpu=index,clocks_throttle_reasons.active,clocks.sm,clocks.max.sm"
@@ -54,4 +66,5 @@ def _find_throttling(devices: Sequence[str], environ: Mapping[str, str]) -> Iter
     rows = re.findall(r"(?m)^(\d+), 0x(\w+), (\d+), (\d+)", ask(command, environ, timeout=2).out)
     for index, mask, clock, most in rows:
         if reasons := [why for bits, why in _THROTTLES.items() if int(mask, 16) & bits]:
-            yield f"GPU {index} is throttled to {clock} of {most} MHz by {' and '.join(reasons)}"
+            clue = f"GPU {index} is throttled to {clock} of {most} MHz by {' and '.join(reasons)}"
+            yield clue, reasons != [_THROTTLES[_POWER_CAP]]

@@ -107,4 +107,4 @@ class Recorder:
                 stem, extension = os.path.splitext(path)
                 path = f"{stem}-{task}{extension}"
             text = render_metrics(status, self._job["job"], self._job["name"], time.time())
-            self._runtime.writer.run(path, lambda: write_whole(path, text))
+            self._runtime.writer.run(path, lambda: write_whole(os.path.realpath(path), text))

@@ -24,9 +24,15 @@ def make_log_folder(path: str, flag: str) -> None:
 
 
 def check_metrics_file(path: str) -> None:
+    """Each write replaces the file, which must not happen to a device, a pipe or our own stdout."""
     if os.path.isdir(path):
         raise LaunchError(
             f"--metrics_file: {quoted(path, 300)} is a folder; name a .prom file in it"
+        )
+    is_a_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    if is_a_stream or (os.path.exists(path) and not os.path.isfile(path)):
+        raise LaunchError(
+            f"--metrics_file: {quoted(path, 300)} is no regular file; name a .prom file, or drop it"
         )
     make_log_folder(os.path.dirname(path) or ".", "--metrics_file")
 

@@ -67,5 +67,5 @@ def plan_offline(spec: RunSpec, hosts: Sequence[Host], python: str) -> list[Rank
         machine = Machine(host.name, spec.python or python, {}, MAX_LOCAL_RANKS, gpus)
         own = agent.replace(node_rank=node_rank)
         attempt = AttemptInfo(spec.rdzv_id or "none", "")
-        ranks += make_plan(own, machine, find_world(own, machine), attempt).ranks
+        ranks += make_plan(own, machine, find_world(own, machine, len(hosts)), attempt).ranks
     return ranks

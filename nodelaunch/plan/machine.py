@@ -32,6 +32,7 @@ class Gpu(NamedTuple):
     uuid: str = ""
     cpus: frozenset[int] = frozenset()  # the CPUs next to it, when known
     amd: bool = False
+    address: str = ""  # on the PCI bus, when known
 
 
 class Numactl(NamedTuple):

@@ -43,7 +43,7 @@ def shared_variables(
         defaults |= dict.fromkeys(("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), interface)
     if not spec.no_stack_hook:
         defaults["PYTHONFAULTHANDLER"] = 1  # a Python stack on SIGSEGV and SIGABRT
-    if spec.inspects_any_program and () < machine.torch_version < (2, 7):
+    if spec.samples_collectives and () < machine.torch_version < (2, 7):
         defaults["TORCH_NCCL_TRACE_BUFFER_SIZE"] = 2000  # later ones record by default
     if "on_straggler" in spec.given and machine.gpus:
         defaults["TORCH_NCCL_ENABLE_TIMING"] = 1  # or a slow GPU looks like one that waits

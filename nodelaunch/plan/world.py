@@ -37,11 +37,12 @@ class World(NamedTuple):
         return range(self.local_size)
 
 
-def find_world(spec: Spec, machine: Machine) -> World:
+def find_world(spec: Spec, machine: Machine, agents: int = 1) -> World:
+    """`agents` is the number that `run` or `submit` has started, spares included."""
     if spec.world_info:
         world = _from_world_info(spec, spec.world_info)
     elif spec.is_torchrun:
-        world = _from_torchrun_flags(spec, machine)
+        world = _from_torchrun_flags(spec, machine, agents)
     elif (task := find_task(machine)) and task.size > 1:
         world = _from_task(spec, machine, task)
     else:
@@ -164,8 +165,10 @@ def _from_world_info(spec: Spec, text: str) -> World:
     )
 
 
-def _from_torchrun_flags(spec: Spec, machine: Machine) -> World:
+def _from_torchrun_flags(spec: Spec, machine: Machine, agents: int) -> World:
     nodes, environ = spec.nnodes[1] if spec.nnodes else 1, machine.environ
+    if spec.nnodes == (1, 1) and spec.recovers:
+        nodes = agents  # one node and its spares need a rendezvous too
     task = _task_for_flags(spec, machine, nodes)
     node_rank, origin = spec.node_rank, ""
     if nodes > 1 and "node_rank" not in spec.given:

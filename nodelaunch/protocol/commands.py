@@ -20,6 +20,7 @@ class Heartbeat(NamedTuple):
     lease: float  # after so long a silence, the job goes on without this agent
     waiting_for: str = ""
     lost: tuple[int, ...] = ()  # the lowest node ranks of those that have fallen silent
+    is_replaceable: bool = False  # when the lease ends, other nodes may take over this one's ranks
 
 
 class Prepare(NamedTuple):
@@ -133,7 +134,6 @@ class Failure(NamedTuple):
     lasted: float
     status: int
     likeness: str  # equal for failures that look the same
-    fingerprint: str = ""  # equal for identical ones with no progress between; empty if unknown
 
 
 class Blame(NamedTuple):
@@ -141,6 +141,13 @@ class Blame(NamedTuple):
     agent: str = ""  # to blame for the latest failures
     strikes: int = 0  # for how many in a row
     excuses: tuple[tuple[int | None, str], ...] = ()  # ranks, with the likeness that follows them
+
+
+class Patience(NamedTuple):
+    """What --hang_timeout auto has learnt."""
+
+    longest_pause: float = 0.0  # that has ended well
+    stops: tuple[tuple[str, float], ...] = ()  # where the ranks were stopped, and after how long
 
 
 class Summary(NamedTuple):
@@ -162,7 +169,8 @@ class Summary(NamedTuple):
     ending: Finish | None = None  # that is held back until the job's state is on disk
     history: SnapshotHistory = SnapshotHistory()
     blame: Blame = Blame()
-    longest_pause: float = 0.0
+    patience: Patience = Patience()
+    fenced_at: float = 0.0
     last_cause: str = ""
     setback: Setback | None = None
     has_ended: bool = False  # as far as the job record goes

@@ -62,9 +62,6 @@ class Stopped(NamedTuple):
     timing: Timing | None = None
     stacks: tuple[Stack, ...] = ()  # if the failure may be another rank's doing
     symptoms: tuple[Symptom, ...] = ()
-    last_line: str = ""  # a digest of what the ranks printed last
-    is_counting: bool = False  # that line seems to number the steps
-    collectives: int = 0  # that have finished
     work: Work = Work()
     is_out_of_time: bool = False
 
@@ -85,6 +82,7 @@ class Examined(NamedTuple):
     rank: int
     clues: tuple[str, ...] = ()  # to why it is slow
     groups: tuple[Group, ...] | None = None  # in which it has lately called a collective
+    is_hardware: bool = False  # a clue shows a fault of the node, whatever the rank's work
 
 
 class StacksAsked(NamedTuple):
@@ -128,6 +126,7 @@ class LinkLost(NamedTuple):
     agent: str
     host: str
     why: str
+    may_live: bool = False  # only the connection is known to have ended
 
 
 class StopAsked(NamedTuple):

@@ -5,13 +5,18 @@ from typing import NamedTuple
 
 
 class Sample(NamedTuple):
-    """Of one rank's collectives, as worker/collectives.py writes it. Times are monotonic."""
+    """Of one rank's collectives, as worker/sampler.py writes it. Times are monotonic."""
 
     finished: float = 0  # how many
     finished_at: float = 0.0
     waiting_since: float = 0.0  # 0 unless it is in one
     work: float = -1.0  # the share of its time that it spends outside them; negative if unknown
-    taken_at: float = 0.0  # to the second. It stands still while the rank holds the GIL
+    taken_at: float = 0.0  # it stands still while the rank holds the GIL
+    waited_at: float = 0.0  # when it was last seen in one, or in a send or a receive
+    transfers: float = 0.0  # of its time outside collectives, the share in sends and receives
+    first_line: float = 0  # numbers for the three lines where it works most; 0 for none
+    second_line: float = 0
+    third_line: float = 0
 
 
 class Progress(NamedTuple):
@@ -28,6 +33,8 @@ class Progress(NamedTuple):
     idle_for: float = 0.0  # since any other rank used the CPU or a disk
     collectives: int = 0  # that have finished
     work: tuple[tuple[int, float], ...] = ()  # ranks, each with its share as in Sample
+    lines: tuple[tuple[int, tuple[int, ...]], ...] = ()  # the same, each with its lines
+    has_transfers: bool = False  # a rank waits much in sends and receives, as in a pipeline
 
 
 class Frame(NamedTuple):
@@ -45,6 +52,8 @@ class Call(NamedTuple):
     dtype: str
     waited: float | None = None  # None once it has finished
     is_unusual: bool = False  # the rank has never made this call after the one before it
+    peer: int | None = None  # of a send or a receive
+    is_started: bool | None = None  # by the GPU. None under gloo, and False unless it is timed
 
 
 class Group(NamedTuple):
@@ -55,6 +64,8 @@ class Group(NamedTuple):
     entered: int  # the number of the last collective that this rank has called
     calls: tuple[Call, ...] = ()  # those around the first that has not finished
     idle_for: float | None = None  # since the last of its calls
+    backend: str = ""  # a group with two has one of these for each
+    has_transfers: bool = False
 
     @property
     def ranks(self) -> list[int]:
@@ -105,3 +116,4 @@ class Checkup(NamedTuple):
     gpus: tuple[tuple[str, int], ...] = ()  # PCI addresses, each with its uncorrected ECC errors
     ports: tuple[str, ...] = ()  # of InfiniBand, that have been up at any look
     kernel_line: int = -1  # the number of the last one in the kernel's log
+    others_gpus: tuple[str, ...] = ()  # the addresses of those that no rank of this job has

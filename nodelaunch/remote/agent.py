@@ -66,7 +66,12 @@ class Preflight:
         claim.release()
         spec = Spec.from_argv(asked.argv).replace(node_rank=asked.tokens.index(self._token))
         driver = DriverInfo(
-            asked.id, self._token, setup.lost_timeout, asked.coordinates, asked.task
+            asked.id,
+            self._token,
+            setup.lost_timeout,
+            asked.coordinates,
+            asked.task,
+            len(asked.tokens),
         )
         job = NodeJob(spec, environ, driver)
         if spec.dry_run:

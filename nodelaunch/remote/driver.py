@@ -26,6 +26,7 @@ from nodelaunch.remote.relay import Relay
 from nodelaunch.report.hosts import name_hosts
 from nodelaunch.report.narrator import Narrator
 from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.system.keptpackage import keep_package
 from nodelaunch.transport.frames import Output
 from nodelaunch.transport.messages import Go
 
@@ -67,6 +68,7 @@ class Driver:
     def run(self) -> Cause | None:
         fleet, events, signals = self._fleet, self._events, self._runtime.signals
         fleet.send(Go())
+        keep_package()
         fleet.inbox += [(peer, None) for peer in fleet.peers if peer.closed]
         signals.listen(
             lambda cause: events.append(on.StopAsked(cause, signals.stop_signal)),
@@ -105,7 +107,8 @@ class Driver:
                 self._handle(message._replace(agent=peer.token))
             case None:
                 said = f" ({peer.noise[-1]})" if peer.noise else ""
-                self._handle(on.LinkLost(peer.token, peer.name, f"{peer.closed}{said}"))
+                may_live = str(peer.closed).endswith(" 255")  # ssh's own status
+                self._handle(on.LinkLost(peer.token, peer.name, f"{peer.closed}{said}", may_live))
 
     def _observe(self, peer: Peer, event: on.AgentEvent) -> None:
         if isinstance(event, on.Exited):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nodelaunch.config.ranges import name_ranks
 from nodelaunch.protocol.evidence import Call, Stack
 from nodelaunch.report.hosts import name_hosts
-from nodelaunch.report.places import collective_of, whereabouts
+from nodelaunch.report.places import collective_of, whereabouts, without_frames
 
 LONG_WAIT = 1.0  # the ranks are not read at one instant, so a shorter wait shows nothing
 _EQUAL_INPUTS = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
@@ -78,19 +78,22 @@ class _Records:
         self.stacks = {stack.rank: stack for stack in stacks}
         found: dict[tuple[object, int], _Collective] = {}
         groups: dict[object, tuple[list[int], dict[int, int]]] = {}
-        self._in_transfer: set[int] = set()  # they wait in a send or a receive
+        self._transfers: dict[int, list[Call]] = {}  # the sends and receives that ranks wait in
+        self._unfinished: dict[int, list[Call]] = {}  # with the collectives
         for stack in sorted(stacks, key=lambda stack: stack.rank):
             for group in stack.groups or ():
-                if (key := (group.name, group.spans)) not in groups:
+                if (key := (group.name, group.backend, group.spans)) not in groups:
                     groups[key] = group.ranks, {}
                 members, entered = groups[key]
                 entered[stack.rank] = group.entered
                 for call in group.calls:
+                    if call.waited is not None:
+                        self._unfinished.setdefault(stack.rank, []).append(call)
                     if call.number:
                         new = _Collective(group.name, members, call.number, {}, entered)
                         found.setdefault((key, call.number), new).calls[stack.rank] = call
                     elif call.waited is not None:
-                        self._in_transfer.add(stack.rank)
+                        self._transfers.setdefault(stack.rank, []).append(call)
         self.collectives = sorted(found.values(), key=lambda collective: collective.number)
         self._world = max((len(members) for members, _ in groups.values()), default=0)
 
@@ -145,26 +148,65 @@ class _Records:
             for rank in collective.absent:
                 if rank not in firsts:
                     roots.setdefault(rank, collective)
+        is_further = roots.keys() <= self._transfers.keys()  # those are held up themselves
+        if is_further and (finding := self._follow_transfers() or self._find_stuck_gpu()):
+            return finding
         if roots:
             return self._describe_roots(roots, firsts)
         for collective in waits:
             if not collective.absent:
                 return self._describe_unfinished(collective)
-        return self._describe_deadlock(waits, firsts) if waits else None
+        if waits:
+            return self._describe_deadlock(waits, firsts)
+        return Finding(f"{self.who(self._transfers)} wait for each other in sends and receives")
+
+    def _follow_transfers(self) -> Finding | None:
+        """To the peers that wait in nothing themselves."""
+        ends: dict[int, str] = {}
+        for rank, calls in self._transfers.items():
+            for call in calls:
+                if call.peer is not None and call.peer not in self._unfinished:
+                    verb = "sent to" if call.name == "recv" else "received from"
+                    ends.setdefault(call.peer, f"{verb} rank {rank}")
+        stacks = {rank: self.stacks.get(rank) or Stack(rank, "?", ()) for rank in ends}
+        ranks = [rank for rank in ends if stacks[rank].state != "X"] or list(ends)
+        if len(ranks) != 1:
+            awaited = f"{name_ranks(self._transfers)} in sends and receives"
+            return Finding(f"{self.who(ranks)} hold up {awaited}") if ranks else None
+        (rank,) = ranks
+        text = f"{self.who(ranks)} never {ends[rank]}, and {whereabouts(stacks[rank])}"
+        return Finding(f"{text}; that holds up {name_ranks(self._unfinished)}", rank)
+
+    def _find_stuck_gpu(self) -> Finding | None:
+        """With timing on, a GPU that has started none of its calls is stuck in a kernel."""
+        started = [r for r, calls in self._unfinished.items() if any(c.is_started for c in calls)]
+        stuck = [
+            rank
+            for rank, calls in self._unfinished.items()
+            if all(call.is_started is False for call in calls)
+        ]
+        if not (started and stuck):
+            return None
+        call = max(self._unfinished[stuck[0]], key=lambda call: call.waited or 0)
+        name = f"{call.name} #{call.number}" if call.number else call.name
+        text = f"{self.who(stuck)} called {name}, but the GPU never started it, and so is stuck in"
+        text += f" the work before it; that holds up {name_ranks(started)}"
+        return Finding(text, None if stuck[1:] else stuck[0])
 
     def _describe_roots(
         self, roots: Mapping[int, _Collective], waiting: Collection[int]
     ) -> Finding:
         stacks = {rank: self.stacks.get(rank) or Stack(rank, "?", ()) for rank in roots}
         # A rank that waits in a send or a receive is held up itself. Gloo records neither.
-        free = [r for r in roots if r not in self._in_transfer and not collective_of(stacks[r])]
+        free = [r for r in roots if r not in self._transfers and not collective_of(stacks[r])]
         ranks = [rank for rank in free if stacks[rank].state != "X"] or free or list(roots)
         stack, collective = stacks[ranks[0]], roots[ranks[0]]
         if ranks[1:]:
             text = f"{self.who(ranks)} never entered {self.name(collective)}"
             if any(roots[rank] is not collective for rank in ranks):
                 text += " and other collectives"
-        elif stack.groups is None:
+        # A call needs no GIL to finish, so a rank that runs and gives no records has not made it.
+        elif stack.groups is None and (without_frames(stack) or collective_of(stack)):
             awaited = f"{name_ranks(collective.waiters)} in {self.name(collective)}"
             text = f"{self.who(ranks)} {whereabouts(stack)}, and holds up {awaited}"
         else:

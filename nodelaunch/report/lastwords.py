@@ -1,9 +1,7 @@
 """Finds a rank's own error in the last of its output."""
 
-import binascii
 import functools
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from nodelaunch.report.torchtexts import C10D_LOG, tells_of_lost_peer, without_noise
@@ -14,7 +12,6 @@ _CHAINS = ("During handling of the above exception", "The above exception was th
 # What faulthandler adds would crowd out the Python stack. It stays in the rank's own output.
 _NATIVE = ("Extension modules: ", "Current thread's C stack trace", '  Binary file "')
 _DECORATION = r"\x1b\[[0-9;?]*[A-Za-z]|(?m:^\[rank\d+\]: ?)"
-_TIMESTAMP = r"\d+-\d\d-\d\d|\d+:\d\d:\d\d[.,]?\d*"
 _MOST_LINES = 40
 _PLAIN_LINES = 8
 
@@ -24,7 +21,6 @@ class LastWords(NamedTuple):
     is_traceback: bool  # or a crash's stack
     is_final: bool  # the rank said next to nothing after it
     lost_peer: bool
-    earlier: tuple[str, ...] = ()  # the two lines before the error, or else the last two
 
     @property
     def last_line(self) -> str:
@@ -43,7 +39,7 @@ def last_words(output: bytes) -> LastWords:
     starts = [n for n in starts if not lines[n - 1].startswith("Exception ignored")] or starts
     if not starts or _lines_after_error(lines[starts[-1] :]) > _MOST_LINES:
         shown = "\n".join(lines[-_PLAIN_LINES:]).strip("\n")
-        return LastWords(shown, False, False, tells_of_lost_peer(shown), tuple(lines[-2:]))
+        return LastWords(shown, False, False, tells_of_lost_peer(shown))
 
     last = first = starts.pop()
     while starts and _continues(lines, starts[-1], first):
@@ -62,9 +58,7 @@ def last_words(output: bytes) -> LastWords:
             root, first = [*lines[logged[0] : first], *root], logged[0]
     lost_peer = tells_of_lost_peer("\n".join(line for line in root if line[:4] != "    "))
     is_final = _lines_after_error(lines[last:]) <= _PLAIN_LINES
-    return LastWords(
-        _shortened(lines[first:]), True, is_final, lost_peer, tuple(lines[:first][-2:])
-    )
+    return LastWords(_shortened(lines[first:]), True, is_final, lost_peer)
 
 
 def _continues(lines: list[str], earlier: int, later: int) -> bool:
@@ -94,16 +88,3 @@ def _shortened(lines: list[str]) -> str:
         cut = len(lines) - _MOST_LINES
         lines = [*lines[:10], f"  ... {cut} lines left out ...", *lines[10 + cut :]]
     return "\n".join(lines).rstrip()
-
-
-def digest_of_progress(outputs: Iterable[bytes]) -> tuple[str, bool]:
-    """Of the last line of each before any error, timestamps aside; and whether one of them counts
-    something, as "step 8" after "step 7" does.
-    """
-    lasts, is_counting = [], False
-    for output in outputs:
-        lines = [re.sub(_TIMESTAMP, "", line) for line in last_words(output).earlier]
-        forms = {re.sub(r"[\d.]+", "", line) for line in lines}
-        is_counting |= len(forms) < len(set(lines))
-        lasts += lines[-1:]
-    return f"{binascii.crc32(''.join(lasts).encode()):x}", is_counting

@@ -1,5 +1,6 @@
 """Tells the user how the job goes, from its events and commands. One voice for every transport."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from nodelaunch.report.hosts import describe_hosts
 from nodelaunch.report.snapshots import describe_account
 from nodelaunch.report.text import describe_cause
 from nodelaunch.wording import counted
+
+_FIRST_LINES = 4
 
 
 class _Past(NamedTuple):
@@ -31,6 +34,7 @@ class Narrator:
         self._latest: _Past | None = None  # until its cause is settled
         self._stopped: dict[str, Stopped] = {}  # in that attempt, by host
         self._resume: Resume | None = None  # likewise
+        self._first_failure: Cause | None = None  # with an error of its own
 
     def stopped(self, host: str, event: Stopped, now: float) -> None:
         if not event.timing or (self._past and event.attempt <= self._past[-1].attempt):
@@ -63,7 +67,7 @@ class Narrator:
             yield Notice("warning", f"restart {prepare.restarts}{budget}")
         if prepare.pause:
             why = "it keeps failing early in the same way"
-            yield Notice("info", f"{why}: waiting {prepare.pause:g} s")
+            yield Notice("warning", f"{why}: waiting {prepare.pause:g} s")
 
     def finished(self, finish: Finish, hosts: Mapping[str, str] = {}) -> Iterator[Notice]:
         """For a line on each host, give `hosts`, each with why it is lost if it is."""
@@ -77,6 +81,15 @@ class Narrator:
         self._settle(last)
         if len(self._past) > 1:
             yield Notice("error" if cause else "info", _describe_attempts(self._past))
+        # An error may leave something behind, on which all later attempts fail in another way.
+        if (
+            cause
+            and cause.is_failure
+            and (first := self._first_failure)
+            and _last_line(first) != _last_line(cause)
+        ):
+            words = "\n".join(f"    {line}" for line in first.error.splitlines()[-_FIRST_LINES:])
+            yield Notice("error", f"the job's first error was another: {first.summary}\n{words}")
         if cause and finish.verdict:
             yield Notice("error", f"no restart: {finish.verdict}")
         # The true cause belongs in the last lines.
@@ -96,6 +109,8 @@ class Narrator:
             yield Notice("error", "; ".join(parts))
 
     def _settle(self, cause: Cause | None) -> None:
+        if cause and cause.kind == "rank" and cause.error and not self._first_failure:
+            self._first_failure = cause
         if self._latest:
             cause = cause and cause._replace(error="")
             self._past.append(self._latest._replace(cause=cause, resume=self._resume))
@@ -108,6 +123,10 @@ class Narrator:
                 is_first = cause and rank == cause.rank
                 found.setdefault("failed first" if is_first else fate, []).append(rank)
         return {f"lost: {why_lost}": []} if why_lost else found or {"ran no ranks": []}
+
+
+def _last_line(cause: Cause) -> str:
+    return re.sub("[0-9]+", "", cause.error.rpartition("\n")[2])
 
 
 def _describe_dropped(nodes: Sequence[Dropped]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from nodelaunch.protocol.evidence import Frame, Stack
 
@@ -20,6 +20,13 @@ def own_frame(frames: Sequence[Frame]) -> Frame | None:
 
 def line_of(frame: Frame) -> str:
     return f"{frame.file.rpartition('/')[2]}:{frame.line}"
+
+
+def place_of(stacks: Collection[Stack]) -> str:
+    """The lines of the ranks that wait in no collective, or else those of all."""
+    outside = [stack for stack in stacks if not collective_of(stack)] or stacks
+    frames = (own_frame(stack.frames) or stack.frames[0] for stack in outside if stack.frames)
+    return " ".join(sorted(set(map(line_of, frames)))[:8])
 
 
 def without_frames(stack: Stack, is_one: bool = True) -> str:

@@ -14,9 +14,13 @@ from nodelaunch.config.submitspec import SubmitSpec
 _PACKAGE_INSIDE = "/opt/nodelaunch"
 # Docker's daemon passes on no variable and no GPU unless told, and outlives its client.
 DOCKER_FUNCTION = r"""in_docker() {
-    local name=nodelaunch-$SLURM_JOB_ID-$SLURM_STEP_ID-$SLURM_NODEID variable options=()
+    local name=nodelaunch-$SLURM_JOB_ID-$SLURM_STEP_ID-$SLURM_NODEID variable group options=()
     for variable in "${!SLURM_@}" "${!NCCL_@}" "${!NODELAUNCH_@}"; do
         options+=(--env "$variable")
+    done
+    options+=(--env "USER=$(id -un)") # the image's /etc/passwd does not know the user
+    for group in $(id -G); do
+        options+=(--group-add "$group")
     done
     local visible=${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-}} dev=${NODELAUNCH_SYSROOT:-}/dev
     if [[ $visible && -e $dev/kfd && ! -e $dev/nvidiactl ]]; then
@@ -44,6 +48,12 @@ class Site(NamedTuple):
     python: str
     package: str  # nodelaunch's own folder, which containers mount
     folder: str  # the job's
+    home: str  # the user's
+
+    @property
+    def container_home(self) -> str:
+        """Triton and Hugging Face write there. The user's own could hide the image's packages."""
+        return f"{self.folder}/home"
 
 
 def runtime_of(spec: SubmitSpec, image: str) -> str:
@@ -127,12 +137,17 @@ def _container(spec: SubmitSpec, site: Site, image: str, has_gpus: bool) -> list
     mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in (*own, *spec.mount)]
     more, runtime = spec.container_args or [], runtime_of(spec, image)
     names = [name for name, _ in spec.env]
+    targets = (mount.split(":")[1].rstrip("/") for mount in mounts)
+    has_home = any(f"{site.home}/".startswith(f"{target}/") for target in targets)
     if runtime == "pyxis":
-        options = [f"--container-image={image}", f"--container-workdir={site.workdir}", *more]
+        options = [f"--container-image={image}", f"--container-workdir={site.workdir}"]
+        options += ["--container-writable", *more]
         options += [f"--container-env={','.join(names)}"] if names else []
         return [options, [f"--container-mounts={','.join(mounts)}"]]
     if runtime == "docker":
-        call = ["bash", "-c", 'in_docker "$@"', "docker", f"--workdir={site.workdir}", *more]
+        call = ["bash", "-c", 'in_docker "$@"', "docker", f"--workdir={site.workdir}"]
+        call += [f"--env=HOME={site.home if has_home else site.container_home}", *more]
         return [call, *([f"--volume={m}"] for m in mounts), [*(f"--env={n}" for n in names), image]]
-    call = [runtime, "exec", "--no-home", *(["--nv"] if has_gpus else []), *more]
+    home = "--no-home" if has_home else f"--home={site.container_home}:{site.home}"
+    call = [runtime, "exec", home, *(["--nv"] if has_gpus else []), *more]
     return [call, *([f"--bind={mount}"] for mount in mounts), [f"--pwd={site.workdir}", image]]

@@ -67,7 +67,8 @@ class Loop:
             arrived = os.read(reader, 4096)
             # Children last: a signal that was sent to them and to us is why they died.
             for signum in arrived.replace(bytes([signal.SIGCHLD]), b""):
-                handler(signum)
+                if signum in wanted:  # Python writes any that it has a handler for
+                    handler(signum)
             if signal.SIGCHLD in arrived:
                 handler(signal.SIGCHLD)
 

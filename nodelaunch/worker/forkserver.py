@@ -17,7 +17,7 @@ import time
 
 from . import process
 from .line import Line
-from .watching import ALL, as_machinery, keeps_environment, watch_loads, watch_variables
+from .watching import ALL, keeps_environment, watch_loads, watch_variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class ForkServer:
         tempfile.mkdtemp, tempfile.mkstemp = on_mkdtemp, on_mkstemp
         undoings: list[Callable[[], object]] = [
             watch_loads(self._around_load),
-            watch_variables(on_read, early=True),
+            watch_variables(on_read, before_fork=True),
             lambda: setattr(tempfile, "mkdtemp", make_folder),
             lambda: setattr(tempfile, "mkstemp", make_file),
             lambda: [hidden._data.pop(os.fsencode(name), None) for name in per_rank],
@@ -110,7 +110,6 @@ class ForkServer:
             self._argvs.append(sys.argv)
         return undoings
 
-    @as_machinery
     def _around_load(self, spec: ModuleSpec, load: Load) -> object:
         if spec.name in self._unfinished:
             self._retreat(f"needs {spec.name}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import multiprocessing
 import os
 import pickle
 import sys
@@ -37,7 +38,8 @@ def __getattr__(name: str) -> object:
 
 def _load_call() -> tuple[Any, Any]:
     with open(f"{_FOLDER}/call", "rb") as call:
-        sys.argv[:], cells, callers_main = pickle.load(call)
+        sys.argv[:], cells, callers_main, key = pickle.load(call)
+        multiprocessing.current_process().authkey = key
         linecache.cache.update(cells)
         if callers_main:
             from multiprocessing.spawn import prepare

@@ -7,14 +7,11 @@ import faulthandler
 import os
 import sys
 
-from .watching import as_machinery, watch_loads
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
+    from importlib.machinery import ModuleSpec, PathFinder
+    from types import ModuleType
     from typing import Any
-
-    from .watching import Load
 
 STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
@@ -33,9 +30,10 @@ except Exception:
 
 
 class Inspection:
-    def __init__(self, state_file: str, rank: str, world_size: str) -> None:
+    def __init__(self, state_file: str, rank: str, world_size: str, is_sampled: bool) -> None:
         self._state_file = state_file
-        self._identity = state_file, rank, world_size
+        self._records: Any = None
+        self._identity = state_file, rank, world_size, is_sampled
         self._patches = {
             "multiprocessing.spawn": self._follow_spawns,
             "multiprocessing.util": _shield_helpers,
@@ -58,15 +56,39 @@ class Inspection:
         if is_rank:
             os.write(fd, f"{os.getpid()} {fd} {STACK_SIGNAL}\n".encode())
         for name in self._patches.keys() & sys.modules.keys():
-            self._patches[name](sys.modules[name])
-        watch_loads(self._around_load)
+            self._patches.pop(name)(sys.modules[name])
+        sys.meta_path.insert(0, self)
 
-    @as_machinery
-    def _around_load(self, spec: ModuleSpec, load: Load) -> object:
-        module = load(spec)
-        if spec.name in self._patches:
-            self._patches[spec.name](module)
-        return module
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        """Only the modules to be patched are loaded through a frame of ours."""
+        if name == "nodelaunch":
+            return self._find_jobs_own_version(name)
+        if name not in self._patches:
+            return None
+        others = (finder for finder in list(sys.meta_path) if finder is not self)
+        specs = (each.find_spec(name, path) for each in others if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
+        loader: Any = spec and spec.loader
+        if getattr(loader, "name", None) == name:  # so it loads no other module
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._patches[name](module)
+
+            loader.exec_module = exec_module
+        return spec
+
+    def _find_jobs_own_version(self, name: str) -> ModuleSpec | None:
+        """The agent says where it is, if the installed one has changed since the job began."""
+        try:
+            with open(f"{self._state_file}.package") as note:
+                home = note.read()
+        except OSError:
+            return None
+        finder: type[PathFinder] = sys.modules["_frozen_importlib_external"].PathFinder
+        return finder.find_spec(name, [home])
 
     def _follow_spawns(self, spawn: Any) -> None:
         """A spawned child has no hook. It unpickles this data first, and ignores unknown keys."""
@@ -79,18 +101,21 @@ class Inspection:
         spawn.get_preparation_data = get_preparation_data
 
     def _await_process_group(self, c10d: Any) -> None:
-        state_file, rank, size = self._identity
+        state_file, rank, size, is_sampled = self._identity
         if not (update := getattr(c10d, "_update_default_pg", None)):
             return
 
         def _update_default_pg(group: Any) -> None:
             update(group)
             try:
+                if self._records:
+                    self._records.note_groups()  # they are about to be destroyed
                 # Under other numbers, as in the children of mp.spawn, it is another job.
                 if group is not None and (group.rank(), group.size()) == (int(rank), int(size)):
-                    from .collectives import watch
+                    from .collectives import Records
 
-                    watch(c10d, state_file)
+                    self._records = self._records or Records(c10d, state_file)
+                    self._records.offer(is_sampled)
             except Exception:  # all of this is private to torch, and must never fail the script
                 pass
 

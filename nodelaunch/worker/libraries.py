@@ -1,51 +1,36 @@
-"""Tells installed libraries, which may be imported early, from the user's own code."""
+"""The libraries that a standby may import, and how installed code is told from the user's."""
 
 from __future__ import annotations
 
 import os
-import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-_SITES = ("site-packages", "dist-packages")
+# A standby's import happens early, twice, and beside a live rank. tests/cuda
+# checks that each of these is indifferent to that. docs/restarts.md lists them too.
+WITH_TORCH = frozenset(
+    {
+        *("torch", "torchvision", "torchmetrics", "torchao", "bitsandbytes", "deepspeed"),
+        *("transformers", "accelerate", "peft", "trl", "lightning", "pytorch_lightning"),
+    }
+)
+KNOWN = WITH_TORCH | {"numpy", "scipy", "pandas", "triton", "datasets", "huggingface_hub"}
+
+_SITES = ("/site-packages/", "/dist-packages/")
+_STANDARD = os.path.dirname(os.__file__) + "/"
 
 
-class Libraries:
-    def __init__(self) -> None:
-        standard = os.path.dirname(os.__file__)
-        self.roots = [
-            path
-            for path in sys.path
-            if path == standard or os.path.basename(path) in (*_SITES, "lib-dynload")
-        ]
-        # The program is the user's even when it is installed.
-        program = sys.orig_argv[len(sys.orig_argv) - len(sys.argv)]
-        self._package = program.partition(".")[0] if sys.argv[0] == "-m" else None
-        self._folder = "" if self._package else os.path.dirname(os.path.abspath(program))
-        self._verdicts: dict[str, bool] = {}
+def is_known(module: object) -> bool:
+    return str(module).partition(".")[0] in KNOWN
 
-    def has_module(self, spec: ModuleSpec) -> bool:
-        if spec.name.partition(".")[0] == self._package:
-            return False
-        return not (spec.has_location and spec.origin) or self.has_file(spec.origin)
 
-    def has_file(self, path: str) -> bool:
-        root = max(
-            (root for root in self.roots if path.startswith(root + "/")), key=len, default=""
-        )
-        if not root or (
-            self._folder.startswith(root + "/") and path.startswith(self._folder + "/")
-        ):
-            return False
-        name = path[len(root) + 1 :].partition("/")[0]
-        top = f"{root}/{name}"
-        if top not in self._verdicts:
-            # A link out of site-packages is an editable install. Nix and Spack link to another.
-            real = os.path.realpath(top) if root.endswith(_SITES) and os.path.islink(top) else ""
-            self._verdicts[top] = not real or any(f"/{site}/" in real for site in _SITES)
-        return self._verdicts[top] and name != self._package
+def is_installed(file: str) -> bool:
+    """A link out of site-packages is an editable install. Nix and Spack link to another."""
+    if not any(site in file for site in _SITES):
+        return file.startswith(_STANDARD) or "/lib-dynload/" in file
+    return any(site in os.path.realpath(file) for site in _SITES)
 
 
 def is_native(spec: ModuleSpec) -> bool:

@@ -1,169 +1,181 @@
-"""Notes which libraries a rank imports, and in what circumstances, for its standby.
+"""Notes which known libraries a rank imports, for its standby. It only looks on.
 
 The notes go to the rank's import log, which agent/importlog.py reads. A *step* is one import of a
-library from outside any other, with all that it imports in turn:
+known library from outside the import of any other:
 
     module     its name
-    by         the user's file that asked for it; empty for a library's lazy import
+    names      only in a spare's guess: those that follow `from module import`
+    parts      the modules of known libraries that were imported in turn
     variables  those that the script had set by then, or removed (None)
-    path       the script's entries before and after the interpreter's own in sys.path
-    argv, cwd
-    touched    the shared state that the script had changed by then
-    reads      the variables that the import read
+    unsure     those of them that may have another value in the next attempt
+    sources    the script's files that are new since the last step, each with its settings
+    path       the entries of sys.path before and after the interpreter's own
+    cwd
     memory     the bytes by which it grew the process
-    obstacle   why no standby can import it; empty if one can
+    is_named   only for --preload: the module may be the user's own
+    obstacle   why a standby can go no further; empty if it can
 """
 
 from __future__ import annotations
 
-import _thread
 import marshal
 import os
 import sys
 
-from .libraries import is_native
-from .process import has_gone_far, open_files, private_memory
-from .watching import ALL, as_machinery, importing_file, watch_loads, watch_variables
+from .libraries import is_installed, is_known
+from .process import private_memory, read
+from .settings import read_settings, set_under_a_condition, sets_literally
+from .watching import contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
+    from collections.abc import Callable, Iterator, Sequence
+    from types import FrameType
     from typing import Any
-
-    from .script import Script
-    from .watching import Load
 
     Step = dict[str, Any]
 
-_COUNT = "TORCHELASTIC_RESTART_COUNT"
+_OF_ENVIRON = ("os", "collections.abc")
 
 
 class ImportRecorder:
-    def __init__(self, script: Script) -> None:
-        self._script = script
-        self._log = os.environ["NODELAUNCH_RANK_STATE"] + ".imports"
-        self._count = os.environ[_COUNT]
-        self._owner = (os.getpid(), _thread.get_ident())
-        self._files = open_files()
-        self._step: Step = {}  # the one under way
-        self._is_native = self._is_done = False
+    """A finder that finds nothing, so no frame of ours is on the stack while a module runs."""
+
+    def __init__(self) -> None:
+        self._log, self._pid = os.environ["NODELAUNCH_RANK_STATE"] + ".imports", os.getpid()
+        self._path = list(sys.path)
+        self._variables: dict[str, str | None] = {}
+        self._unsure: set[str] = set()
+        self._seen = set(sys.modules) - {"__main__"}
+        self._own: set[str] = set()  # the names of the script's modules
+        self._lines: dict[str, list[str]] = {}  # by file
+        self._memory = 0  # at the start of the latest step
+        self._is_done = False
 
     def start(self, steps: Sequence[Step] = ()) -> None:
         """`steps` were taken before this process was a rank."""
-        self.note(steps=list(steps))
-        watch_loads(self._around_load)
+        self._guarded(lambda: self._note(steps=list(steps)))
+        sys.meta_path.insert(0, self)
+        put, unset = os.putenv, os.unsetenv
 
-    def note(self, **record: object) -> None:
-        # Opened each time: no descriptor is left for a fork or a closerange() to trip over.
+        def putenv(name: Any, value: Any, /) -> None:
+            put(name, value)
+            caller = sys._getframe(1)
+            self._guarded(lambda: self._note_variable(name, os.fsdecode(value), caller))
+
+        def unsetenv(name: Any, /) -> None:
+            unset(name)
+            caller = sys._getframe(1)
+            self._guarded(lambda: self._note_variable(name, None, caller))
+
+        os.putenv, os.unsetenv = putenv, unsetenv
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if is_known(name):
+            caller = sys._getframe(1)
+            self._guarded(lambda: self._note_import(name, caller))
+
+    def _guarded(self, work: Callable[[], object]) -> None:
+        """A script can do things that we cannot follow. They must never fail it."""
+        if self._is_done or os.getpid() != self._pid:
+            return
         try:
-            with open(self._log, "ab") as log:
-                log.write(marshal.dumps(record, 2))
-        except (OSError, ValueError):
-            self._is_done = True  # the rank matters more than its standby
-
-    def is_own_process(self) -> bool:
-        return self._owner[0] == os.getpid()
-
-    def is_between_steps(self) -> bool:
-        return not self._step and self._owner == (os.getpid(), _thread.get_ident())
-
-    def has_gone_far(self) -> bool:
-        return has_gone_far(self._files)
-
-    @as_machinery
-    def _around_load(self, spec: ModuleSpec, load: Load) -> object:
-        if self._is_done or self._owner != (os.getpid(), _thread.get_ident()):
-            return load(spec)
-        if self._step:
-            self.guarded(lambda: self._note_part(spec))
-            return load(spec)
-        if not self.guarded(lambda: self._begin(spec)):
-            return load(spec)
-        stop_watching, loaded = watch_variables(self._step["reads"].add), False
-        try:
-            module, loaded = load(spec), True
-            return module
-        finally:
-            stop_watching()
-            self.guarded(lambda: self._end(loaded))
-
-    def guarded(self, work: Callable[[], object]) -> object:
-        """A script can do things that we cannot follow. They must never fail its import."""
-        try:
-            return work()
+            work()
         except Exception:
-            self._is_done, self._step = True, {}
-            self.note(step=None)
-            return None
+            self._is_done = True
 
-    def _begin(self, spec: ModuleSpec) -> bool:
-        script = self._script
-        if not script.libraries.has_module(spec):
-            script.read_source(spec.origin or "")
-            return False
-        if not spec.origin:  # a namespace package, which has no code
-            return False
-        script.observe()
-        first = next((n for n, path in enumerate(sys.path) if path in script.libraries.roots), 0)
-        self._step = {
-            "module": spec.name,
-            "by": by if (by := importing_file()) in script.files else "",
-            "variables": dict(script.variables),
-            "path": [
-                [path for path in part if isinstance(path, str) and path in script.paths]
-                for part in (sys.path[:first], sys.path[first:])
-            ],
-            "argv": [str(word) for word in sys.argv],
-            "cwd": os.getcwd(),
-            "touched": sorted(script.touched),
-            "reads": set(),
-            "memory": -private_memory(),
-            "obstacle": script.patch and f"the script {script.patch} before it",
-        }
-        self._is_native, self._path = is_native(spec), list(sys.path)
-        self._had_gpu = _has_context()
-        self.note(begin=spec.name)
-        return True
+    def _note(self, **record: object) -> None:
+        # Opened each time: no descriptor is left for a fork or a closerange() to trip over.
+        with open(self._log, "ab") as log:
+            log.write(marshal.dumps(record, 2))
 
-    def _note_part(self, spec: ModuleSpec) -> None:
-        self._is_native |= is_native(spec)
-        if is_foreign(spec, self._script, self._path):
-            self._step["obstacle"] = f"it imports your own module {spec.name}"
+    def _note_import(self, module: str, frame: FrameType) -> None:
+        if not any(each.f_code.co_name == "_find_and_load_unlocked" for each in _outward(frame, 3)):
+            return  # importlib.util.find_spec only asks whether it is there
+        if _is_within_library(frame):
+            self._note(part=module, memory=private_memory() - self._memory)
+            return
+        sources = {file: read_settings(file) for file in self._find_new_sources()}
+        obstacle = self._look_at_statement(frame)
+        first = next((n for n, entry in enumerate(sys.path) if entry in self._path), 0)
+        added = [
+            [entry for entry in part if isinstance(entry, str) and entry not in self._path]
+            for part in (sys.path[:first], sys.path[first:])
+        ]
+        step = {"module": module, "parts": [], "memory": 0, "obstacle": obstacle}
+        step |= {"variables": self._variables, "unsure": sorted(self._unsure)}
+        self._note(step={**step, "sources": sources, "path": added, "cwd": os.getcwd()})
+        self._memory, self._is_done = private_memory(), bool(obstacle)
 
-    def _end(self, loaded: bool) -> None:
-        step, self._step = self._step, {}
-        step["memory"] = max(step["memory"] + private_memory(), 0)
-        step["obstacle"] = step["obstacle"] or self._find_obstacle(step["reads"])
-        self._script.settle()
-        self.note(step=step if loaded else None)
-        self._is_done |= loaded and bool(step["obstacle"])  # a standby goes no further
+    def _note_variable(self, key: str | bytes, value: str | None, caller: FrameType) -> None:
+        if _is_within_library(caller):  # the standby's own import will do the same
+            return
+        name = os.fsdecode(key)
+        self._variables[name] = value
+        frame = next(f for f in _outward(caller) if f.f_globals.get("__name__") not in _OF_ENVIRON)
+        if value is not None and not is_known(frame.f_globals.get("__name__")):
+            line = "".join(self._source(frame)[frame.f_lineno - 1 : frame.f_lineno])
+            if not sets_literally(line, name, value):
+                self._unsure.add(name)
 
-    def _find_obstacle(self, reads: set[str]) -> str:
-        script = self._script
-        if _has_context() and not self._had_gpu:
-            return "it opens the GPU"
-        if self._is_native and "putenv" in script.words:
-            return "it has native code, and the script may call putenv before it"
-        for name, value in script.variables.items():
-            may_read = name in reads or ALL in reads or self._is_native
-            if not may_read or name not in script.words or script.sets_literally(name):
-                continue
-            # Any other value is taken to be the same next time, which the promoted rank checks.
-            marks = (str(os.getpid()), *([self._count] if _COUNT in script.words else []))
-            varies = any(mark in (value or "") for mark in marks)
-            if varies or (name in reads and self.has_gone_far()):
-                return f"the script computes {name} before it"
-        return ""
+    def _find_new_sources(self) -> Iterator[str]:
+        for name in sys.modules.keys() - self._seen:
+            self._seen.add(name)
+            file = contents(sys.modules.get(name)).get("__file__")
+            if isinstance(file, str) and not is_known(name) and not is_installed(file):
+                self._own.add(name)
+                yield os.path.abspath(file)
+
+    def _look_at_statement(self, frame: FrameType) -> str:
+        """If an import statement of the script is under way: the step's obstacle, if any."""
+        is_statement = False
+        for each in _outward(frame):
+            if each.f_globals.get("__name__") in self._own:
+                lines = self._source(each)[each.f_code.co_firstlineno - 1 : each.f_lineno]
+                if lines and "import " in lines[-1]:
+                    is_statement = True
+                    self._unsure |= set_under_a_condition(lines[:-1], lines[-1])
+        return _find_patch(self._own) if is_statement else ""
+
+    def _source(self, frame: FrameType) -> list[str]:
+        if (file := frame.f_code.co_filename) not in self._lines:
+            self._lines[file] = read(file).split("\n")
+        return self._lines[file]
 
 
-def is_foreign(spec: ModuleSpec, script: Script, path_before: Sequence[str]) -> bool:
-    """Whether a library is importing the user's code, and not a file that it has just generated."""
-    if script.libraries.has_module(spec):
-        return False
-    folder = os.path.dirname(spec.origin or "")
-    return folder in path_before or folder not in sys.path
+def _outward(frame: FrameType | None, most: int = -1) -> Iterator[FrameType]:
+    while frame and most:
+        yield frame
+        frame, most = frame.f_back, most - 1
 
 
-def _has_context() -> bool:
-    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))
+def _is_within_library(frame: FrameType) -> bool:
+    """Whether the import of a known library is under way."""
+    return any(
+        each.f_code.co_name == "<module>" and is_known(each.f_globals.get("__name__"))
+        for each in _outward(frame)
+    )
+
+
+def _find_patch(own: set[str]) -> str:
+    """What the script has changed that a later import would take up."""
+    torch: Any = contents(sys.modules.get("torch"))
+    if "float32" in torch and torch["get_default_dtype"]() != torch["float32"]:
+        return "the script sets torch's default dtype before it"
+    if "unsloth" in sys.modules:
+        return "unsloth must be imported before it"
+    for name, module in list(sys.modules.items()):
+        if module is None:
+            return f"the script blocks the module {name} before it"
+        if is_known(name) and name.count(".") <= 2:
+            for member, value in list(contents(module).items()):
+                if _home_of(value) in own:
+                    return f"the script sets {name}.{member} before it"
+    return ""
+
+
+def _home_of(value: Any) -> object:
+    """The module that has defined a function or a class, whatever functools.wraps says."""
+    if type(value) is type(_home_of):
+        return value.__globals__.get("__name__")
+    return str(vars(value).get("__module__")) if issubclass(type(value), type) else None

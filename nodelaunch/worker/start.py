@@ -22,9 +22,8 @@ def start(settings: dict[str, str]) -> None:
             Standby(line).run("record" in settings)
     elif "record" in settings:
         from .recorder import ImportRecorder
-        from .script import Script
 
-        ImportRecorder(Script()).start()
+        ImportRecorder().start()
     elif "wrapped" in settings:
         from .exitcode import record_exit_code
 

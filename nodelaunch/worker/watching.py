@@ -1,9 +1,7 @@
-"""Seeing what is imported, and what an import reads."""
+"""How a standby or a fork server sees what is imported, and what an import reads."""
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
 import sys
 
@@ -11,42 +9,36 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from importlib.machinery import ModuleSpec
-    from typing import Any, TypeVar
+    from typing import Any
 
-    Function = TypeVar("Function", bound=Callable[..., object])
     Load = Callable[[ModuleSpec], object]
 
 ALL = "*"
-_MACHINERY = "<frozen importlib._bootstrap>"
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _importlib: Any = sys.modules["_frozen_importlib"]
-
-
-def as_machinery(function: Function) -> Function:
-    """Tracebacks and warnings skip the frames of importlib, which they know by its file's name."""
-    function.__code__ = function.__code__.replace(co_filename=_MACHINERY)
-    return function
 
 
 def watch_loads(around: Callable[[ModuleSpec, Load], object]) -> Callable[[], None]:
     """Have `around(spec, load)` load each module that an import finds. Returns the undoing."""
     load = _importlib._load_unlocked
-    _importlib._load_unlocked = as_machinery(lambda spec: around(spec, load))
+    _importlib._load_unlocked = lambda spec: around(spec, load)
     return lambda: setattr(_importlib, "_load_unlocked", load)
 
 
-def watch_variables(on_read: Callable[[str], object], early: bool = False) -> Callable[[], None]:
+def watch_variables(
+    on_read: Callable[[str], object], before_fork: bool = False
+) -> Callable[[], None]:
     """Call `on_read` before os.environ gives out a variable. Returns the undoing.
 
     Going through all of them, as tqdm and fsspec do to find their own, is one read of ALL. In an
-    `early` import, torch.cuda.is_available() is made to leave the GPU alone.
+    import `before_fork`, torch.cuda.is_available() is made to leave the GPU alone.
     """
     kind: Any = os._Environ  # the script may have put something else in os.environ
     read, iterate = kind.__getitem__, kind.__iter__
     listed: dict[int, object] = {}  # by identity, which tells them from names in the source
 
     def watched_read(environ: object, name: str | bytes) -> object:
-        if early and name == _NVML_CHECK and _is_called_from("torch.cuda"):
+        if before_fork and name == _NVML_CHECK and _is_called_from("torch.cuda"):
             return "1"
         if isinstance(name, str | bytes) and id(name) not in listed:
             on_read(os.fsdecode(name))
@@ -62,32 +54,6 @@ def watch_variables(on_read: Callable[[str], object], early: bool = False) -> Ca
         kind.__getitem__, kind.__iter__ = read, iterate
 
     kind.__getitem__, kind.__iter__ = watched_read, watched_iteration
-    return undo
-
-
-def watch_files(on_open: Callable[[str, str], object]) -> Callable[[], None]:
-    """Call `on_open` with the path and mode before open() opens a file. Returns the undoing.
-
-    An audit hook would see more, but could not be removed, and would slow the rank for good.
-    """
-    original, is_watching = builtins.open, [True]
-
-    class Open:  # as a function, it would become a method of any class that keeps it
-        __name__ = __qualname__ = "open"
-
-        def __call__(self, file: Any, mode: str = "r", *args: Any, **options: Any) -> Any:
-            if is_watching and isinstance(file, str | os.PathLike) and "opener" not in options:
-                on_open(os.path.abspath(os.fsdecode(file)), mode)
-            return original(file, mode, *args, **options)
-
-    def set_open(function: Any) -> None:
-        builtins.open = io.open = function
-
-    def undo() -> None:
-        is_watching.clear()
-        set_open(original)
-
-    set_open(Open())
     return undo
 
 
@@ -110,14 +76,3 @@ def _is_called_from(module: str) -> bool:
     while frame.f_globals.get("__name__") in ("os", "collections.abc"):
         frame = frame.f_back
     return bool(frame.f_globals.get("__name__") == module)
-
-
-def importing_file() -> str:
-    """The file whose code has asked for the import that is under way."""
-    frame: Any = sys._getframe(1)
-    own = os.path.dirname(__file__)
-    while frame and (
-        "importlib" in frame.f_code.co_filename or frame.f_code.co_filename.startswith(own)
-    ):
-        frame = frame.f_back
-    return str(frame.f_code.co_filename) if frame else ""

@@ -1,4 +1,4 @@
-"""What a standby imports early is what the script's own import would have given."""
+"""A standby imports only known libraries, and gets what the script's own import would have."""
 
 import os
 
@@ -6,261 +6,202 @@ import pytest
 
 from nodelaunch.agent.importguess import guess_steps
 from nodelaunch.plan.ranks import RankPlan
+from nodelaunch.worker.libraries import KNOWN
 
+from harness import ROOT
 from warm import FAILS_ONCE, await_standbys, install, restart
 
 READS = "SEEN = os.environ.get('KNOB')"
-RESULT = FAILS_ONCE + "print(first.EARLY, lib.EARLY, lib.SEEN)"
+RESULT = FAILS_ONCE + "print(trl.EARLY, peft.EARLY, peft.SEEN)"
 
 
 def promoted(box, library, source, *flags):
-    """The job, after `source` has run in a promoted rank. `first` is imported before it."""
-    install(box, first="VALUE = 1", lib=library)
-    return restart(
-        box, box.launch(1, f"import first\n{source}{RESULT}", "--max_restarts=1", *flags)
-    )
+    """The job, after `source` has run in a promoted rank. trl is imported before it."""
+    install(box, trl="VALUE = 1; LIST = []", peft=library)
+    source = f"print('x', end='', file=open('tops', 'a'))\nimport trl\n{source}{RESULT}"
+    job = restart(box, box.launch(1, source, "--max_restarts=1", "--linger=0", *flags))
+    assert (box.path / "tops").read_text() == "xx", "the script's top has run twice in one attempt"
+    return job
 
 
 @pytest.mark.parametrize(
     ("library", "source", "seen"),
     [
-        (READS, "assert 'KNOB' not in os.environ; os.environ['KNOB'] = 'on'; import lib", "on"),
-        (READS, "os.environ.setdefault('KNOB', 'a' + 'b'.upper()); import lib", "aB"),
-        (READS, "import lib; os.environ['KNOB'] = str(ATTEMPT)", "None"),
-        ("SEEN = os.environ.get('HOME')", "del os.environ['HOME']; import lib", "None"),
-        ("SEEN = os.environ['TORCHELASTIC_RESTART_COUNT']", "import lib", "1"),
-        ("SEEN = os.environ['LOCAL_RANK']", "import lib", "0"),
-        ("SEEN = [k for k, _ in os.environ.items() if k == 'RANK']", "import lib", "['RANK']"),
-        ("SEEN = os.getcwd()", "os.chdir('/tmp'); import lib", "/tmp"),
-        ("SEEN = sys.argv[1:]", "sys.argv.append('-x'); import lib", "['-x']"),
-        ("SEEN = 'more' in sys.path", "sys.path.append('more'); import lib", "True"),
-        (
-            "os.environ['KNOB'] = 'theirs'",
-            "os.environ['KNOB'] = 'mine'; import lib; lib.SEEN = os.environ['KNOB']",
-            "theirs",
-        ),
-        ("sys.path.insert(0, '/x')", "import lib; lib.SEEN = sys.path[0]", "/x"),
-        ("SEEN = 0", "sys.path.append(['no path']); import lib", "0"),
-        ("SEEN = 0", "def lazy():\n global lib\n import lib\nlazy()", "0"),
+        (READS, "assert 'KNOB' not in os.environ\nos.environ['KNOB'] = 'on'\nimport peft", "on"),
+        (READS, "os.environ.setdefault('KNOB', 'a b')  # why\nimport peft", "a b"),
+        (READS, "import peft; os.environ['KNOB'] = str(ATTEMPT)", "None"),
+        (READS, "os.environ['OTHER'] = str(time.time())\nimport peft", "None"),
+        ("SEEN = os.environ.get('HOME')", "del os.environ['HOME']; import peft", "None"),
+        ("SEEN = os.environ['TORCHELASTIC_RESTART_COUNT']", "import peft", "1"),
+        ("SEEN = os.environ['LOCAL_RANK']", "import peft", "0"),
+        ("SEEN = [k for k, _ in os.environ.items() if k == 'RANK']", "import peft", "['RANK']"),
+        ("SEEN = os.getcwd()", "os.chdir('/tmp'); import peft", "/tmp"),
+        ("SEEN = 'more' in sys.path", "sys.path.append('more'); import peft", "True"),
+        ("SEEN = 0", "sys.path.append(['no path']); import peft", "0"),
+        ("SEEN = 0", "def lazy():\n global peft\n import peft\nlazy()", "0"),
     ],
 )
 def test_import_is_early_and_sees_what_the_script_had_done(box, library, source, seen):
     job = promoted(box, library, source)
-    assert job.out == f"True True {seen}\n" and "stop short" not in job.err
+    assert job.out == f"True True {seen}\n" and "standbys" not in job.err
 
 
 @pytest.mark.parametrize(
     ("library", "source", "seen", "why"),
     [
-        (READS, "os.environ['KNOB'] = f'try{ATTEMPT}'; import lib", "try1", "computes KNOB"),
-        ("SEEN = bool(int(os.environ['MASTER_PORT']))", "import lib", "True", "reads MASTER_PORT"),
-        (
-            "ENV = dict(os.environ)",
-            "import lib; lib.SEEN = lib.ENV['MASTER_PORT'] == os.environ['MASTER_PORT']",
-            "True",
-            "keeps a copy of the environment",
-        ),
-        ("from first import VALUE as SEEN", "first.VALUE = 2; import lib", "2", "sets first.VALUE"),
-        (
-            "import first; SEEN = hasattr(first, 'NEW')",
-            "setattr(first, 'NEW', 1); import lib",
-            "True",
-            "sets first.NEW",
-        ),
+        (READS, "os.environ['KNOB'] = f'try{ATTEMPT}'", "try1", "KNOB, which the script computes"),
+        (READS, "os.environ['KNOB'] = str(ATTEMPT); zero = '0'", "1", "script computes"),
+        (READS, "if ATTEMPT: os.environ['KNOB'] = 'on'", "on", "script computes"),
+        (READS, "if not ATTEMPT:\n    os.environ['KNOB'] = 'on'", "None", "script computes"),
+        (READS, "ATTEMPT and os.environ.update(KNOB='on')", "on", "script computes"),
+        (READS, "import project", "1", "script computes"),
+        ("SEEN = bool(int(os.environ['MASTER_PORT']))", "", "True", "reads MASTER_PORT"),
+        ("ENV = dict(os.environ); SEEN = ENV['MASTER_PORT'] > ''", "", "True", "keeps a copy"),
+        ("from trl import VALUE; SEEN = VALUE()", "trl.VALUE = lambda: 2", "2", "sets trl.VALUE"),
         (
             "try: import decimal as SEEN\nexcept ImportError: SEEN = 'blocked'",
-            "sys.modules['decimal'] = None; import lib",
+            "sys.modules['decimal'] = None",
             "blocked",
-            "replaces the module decimal",
+            "blocks the module decimal",
         ),
         (
-            "from mine import SEEN",
-            "open('mine.py', 'w').write(f'SEEN = {10**ATTEMPT}'); import lib",
+            "try: from mine import SEEN\nexcept Exception: SEEN = 'missing'",
+            "open('mine.py', 'w').write(f'SEEN = {10**ATTEMPT}')",
             "10",
-            "imports your own module mine",
+            "mine is your own code",
         ),
-        (
-            "import random; random.random()",
-            "import random; random.seed(1); import lib; lib.SEEN = random.randrange(1000)",
-            "867",
-            "changes Python's random stream",
-        ),
-        (
-            "import logging; logging.basicConfig(level=40)",
-            "import logging as l; l.basicConfig(level=10); import lib; lib.SEEN = l.root.level",
-            "10",
-            "changes the root logger",
-        ),
-        (
-            "import subprocess as s; SEEN = bool(s.Popen(['sleep', '200']))",
-            "import lib",
-            "True",
-            "starts a process",
-        ),
-        (
-            "import first; SEEN = first.Kind.fast",
-            "first.Kind.fast = 2; import lib",
-            "2",
-            "Kind.fast",
-        ),
-        (
-            "import first; SEEN = first.TABLE",
-            "first.TABLE['k'] = 2; import lib",
-            "{'k': 2}",
-            "TABLE.k",
-        ),
-        ("SEEN = 0", "os.environ = dict(os.environ); import lib", "0", "sets os.environ"),
-        ("os.chdir('/'); SEEN = 0", "import lib", "0", "changes sys.argv or the current folder"),
-        ("SEEN = open('lib.log', 'w').write('x')", "import lib", "1", "overwrites"),
-        (
-            "import first; SEEN = first.LIST.pop()",
-            "first.LIST.append(3); import lib",
-            "3",
-            "raises IndexError",
-        ),
+        ("import subprocess as s; SEEN = bool(s.Popen(['sleep', '200']))", "", "True", "a process"),
+        ("import trl; SEEN = trl.LIST.pop()", "trl.LIST.append(3)", "3", "raises IndexError"),
     ],
 )
-def test_standby_stops_short_of_an_import_that_could_differ(box, library, source, seen, why):
-    install(box, first="VALUE = 1; LIST = []; TABLE = {}\nclass Kind: fast = 1", lib=library)
-    job = box.launch(1, f"import first\n{source}{RESULT}", "--max_restarts=1", "--linger=0")
-    assert restart(box, job).out == f"True False {seen}\n"
-    assert "standbys stop short of importing lib: " in job.err and why in job.err
+def test_standby_leaves_out_an_import_that_could_differ(box, library, source, seen, why):
+    install(box, project="os.environ['KNOB'] = os.environ['TORCHELASTIC_RESTART_COUNT']")
+    job = promoted(box, library, f"{source}\nimport peft")
+    assert job.out == f"True False {seen}\n" and why in job.err
 
 
-def test_library_that_opens_the_gpu_is_left_out(box):
-    # A stand-in for torch.cuda, as this machine may have no GPU to open.
-    opens = "sys.modules['torch.cuda'] = sys.modules[__name__]; _initialized = SEEN = True"
-    job = promoted(box, opens, "import lib")
-    assert job.out == "True False True\n" and "lib: it opens the GPU" in job.err
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "if ATTEMPT: os.environ['KNOB'] = 'on'\nimport lib",
-        "os.environ['KNOB'] = 'on' if os.path.exists('marks/fail') else 'off'\nimport lib",
-        "ATTEMPT and os.environ.update(KNOB='on')\nimport importlib as i\n"
-        "lib = i.import_module('lib')",
-    ],
-)
-def test_rank_starts_again_cold_when_the_script_does_the_unforeseen(box, source):
-    job = promoted(box, READS, source)
-    assert job.out == "False False on\n" and "restart 2" not in job.err
-    assert "started again cold: lib was imported early, but the script sets KNOB" in job.err
-
-
-@pytest.mark.parametrize(
-    ("library", "source", "seen"),
-    [
-        ("SEEN = sys.argv[1:]", "ATTEMPT and sys.argv.append('-r')", "['-r']"),
-        ("SEEN = os.getcwd()", "os.chdir(['/', '/tmp'][ATTEMPT])", "/tmp"),
-        ("SEEN = open('told').read()", "print(ATTEMPT, end='', file=open('told', 'w'))", "1"),
-        (
-            "import random; SEEN = random.randrange(1000)",
-            "import random; ATTEMPT and random.seed(1)",
-            "137",
-        ),
-    ],
-)
-def test_other_arguments_folders_files_and_seeds_also_mean_a_cold_start(box, library, source, seen):
-    job = promoted(box, library, f"{source}\nimport lib")
-    assert job.out == f"False False {seen}\n" and "started again cold" in job.err
-
-
-def test_later_standbys_stop_short_of_what_went_wrong(box):
-    install(box, first="", lib=READS)
+def test_variable_that_native_code_reads_is_not_guessed(box):
+    pytest.importorskip("numpy")
     source = """
-        import first
-        os.environ["KNOB"] = "abc"[ATTEMPT]
-        import lib
-        print(first.EARLY, lib.SEEN)
-        await_mark(f"fail{ATTEMPT}")
-        sys.exit(ATTEMPT < 2)
-    """
-    job = box.launch(1, source, "--max_restarts=2")
-    for attempt in range(3):
-        await_standbys(job, attempt + 1)
-        box.mark(f"fail{attempt}")
-    assert job.wait() == 0 and job.out.splitlines() == ["False a", "False b", "True c"]
+early = "numpy" in sys.modules
+os.environ["OPENBLAS_NUM_THREADS"] = str(1 + ATTEMPT)
+import numpy"""
+    job = box.launch(1, source + FAILS_ONCE + "print(early)", "--max_restarts=1")
+    assert restart(box, job).out == "False\n" and "may read OPENBLAS_NUM_THREADS" in job.err
 
 
-def test_rank_that_has_peers_by_then_is_not_started_again_and_the_user_is_told(box):
-    source = (
-        "import socket; s = socket.socket(); ATTEMPT and os.environ.update(KNOB='1'); import lib"
-    )
-    job = promoted(box, READS, source)
-    assert job.out == "True True None\n" and "warning: lib was imported early, but" in job.err
+def test_rest_of_a_library_is_warm_when_one_module_cannot_be(box):
+    modules = {"peft/__init__": "", "peft/before": "", "peft/after": "", "trl": ""}
+    modules["peft/bad"] = "os.environ['MASTER_PORT']"
+    modules["peft/needs_it"] = "try: from . import bad\nexcept Exception: EARLY = 'without it'"
+    modules["peft/trainer"] = "from . import before, bad, needs_it, after"
+    install(box, **modules)
+    source = "import peft.trainer, trl" + FAILS_ONCE
+    source += "print(*(name for name, m in sys.modules.items() if vars(m).get('EARLY')))"
+    job = restart(box, box.launch(1, source, "--max_restarts=1"))
+    assert job.out == "peft peft.before peft.after trl\n"
+
+
+def test_library_that_was_only_looked_for_is_not_imported(box):
+    source = "import importlib.util as u, peft; u.find_spec('torchao')\n"
+    source += "peft.SEEN = 'torchao' in sys.modules"
+    install(box, torchao="")
+    assert promoted(box, "", source).out == "True True False\n"
+
+
+def test_installed_project_runs_only_when_the_rank_does(box):
+    project = """
+import glob, shutil, peft
+NEWEST = max(glob.glob("step-*"), default=None)
+shutil.rmtree("scratch", ignore_errors=True); os.mkdir("scratch")
+"""
+    install(box, peft="", project=project)
+    source = "import project, peft; open('scratch/live', 'w'); print(project.NEWEST, peft.EARLY)"
+    job = box.launch(1, source + FAILS_ONCE, "--max_restarts=1")
+    await_standbys(job)
+    assert (box.path / "scratch/live").exists()
+    box.write("step-7", "")
+    assert restart(box, job).out == "None False\nstep-7 True\n"
 
 
 @pytest.mark.parametrize(
     ("file", "text", "out"),
     [
-        ("mine.py", "import lib; WORD = 'edited'", "edited True None"),
-        ("mine.py", "import os; os.environ['KNOB'] = 'x'; import lib; WORD = 0", "0 False x"),
-        ("mine.py", "import sys; WORD = 'li' + 'b' in sys.modules", "False False None"),
-        ("site-packages/lib.py", "EARLY, SEEN = False, 'upgraded'", "old False upgraded"),
+        ("mine.py", "import peft; WORD = 'edited'", "edited True None"),
+        ("mine.py", "import os; os.environ['KNOB'] = 'x'; import peft; WORD = 0", "0 False x"),
+        ("site-packages/peft.py", "EARLY, SEEN = False, 'upgraded'", "old False upgraded"),
         ("site-packages/extra.py", "", "old False None"),
-        ("lib.py", "EARLY, SEEN = False, 'shadowed'", "old False shadowed"),
+        ("peft.py", "EARLY, SEEN = False, 'shadowed'", "old False shadowed"),
     ],
 )
 def test_edited_files_are_read_afresh(box, file, text, out):
-    install(box, lib=READS)
-    box.write("mine.py", "import lib; WORD = 'old'")
-    source = "import mine, lib" + FAILS_ONCE + "print(mine.WORD, lib.EARLY, lib.SEEN)"
+    install(box, peft=READS)
+    box.write("mine.py", "import peft; WORD = 'old'")
+    source = "import mine, peft" + FAILS_ONCE + "print(mine.WORD, peft.EARLY, peft.SEEN)"
     job = box.launch(1, source, "--max_restarts=1")
     await_standbys(job)
     box.write(file, text)
     assert restart(box, job).out == out + "\n"
+    assert ("a rank starts cold: " in job.err) == ("False" in out)
 
 
-@pytest.mark.parametrize("how", ["path", "link", "program"])
-def test_editable_installs_and_the_program_itself_are_the_users_code(box, how):
-    install(box, lib="")
-    home = "site-packages" if how == "program" else "src"
-    main = "from probe import *; import mine, lib" + FAILS_ONCE + "assert lib.EARLY"
-    box.write(f"{home}/mine/train.py", main)
+@pytest.mark.parametrize("how", ["path", "link", "beside the script"])
+def test_users_own_copy_of_a_known_library_is_the_users_code(box, how):
+    install(box, trl="")
+    home = "." if how == "beside the script" else "src"
+    box.write(f"{home}/datasets/__init__.py", "open('marks/imports', 'a').write('x')")
     if how == "link":
-        os.symlink(box.path / "src/mine", box.path / "site-packages/mine")
-    elif how == "path":
-        box.env["PYTHONPATH"] += f":{box.path}/src"
-    words = ["-m", "mine.train"] if how == "program" else [box.write("train.py", main)]
-    marking = "import os; open('marks/imports', 'a').write('x'); import lib"
-    box.write(f"{home}/mine/__init__.py", marking)
-    job = box.start("--max_restarts=1", *words)
+        os.symlink(box.path / "src/datasets", box.path / "site-packages/datasets")
+    box.env["PYTHONPATH"] += f":{box.path}/src" if how == "path" else ""
+    job = box.launch(
+        1, "import datasets, trl" + FAILS_ONCE + "assert trl.EARLY", "--max_restarts=1"
+    )
     await_standbys(job)
     assert box.read("imports") == "x"
     restart(box, job)
     assert box.read("imports") == "xx"
 
 
-def test_tracebacks_and_warnings_show_nothing_of_the_launcher(box):
-    install(box, old="import warnings; warnings.warn('old', stacklevel=2)", bad="1 / 0")
-    script = box.script("import old\ntry: import absent\nexcept ImportError: import bad")
+def test_no_frame_of_ours_is_under_an_import_hidden_or_not(box):
+    walk = "import traceback; print([(f.filename, f.name) for f in traceback.extract_stack()])"
+    install(box, trl=f"import warnings; warnings.warn('old', stacklevel=2); {walk}", peft="1 / 0")
+    script = box.script("import trl\ntry: import absent\nexcept ImportError: import peft")
     plain, recorded = (
-        box.run("-q", f"--max_restarts={n}", "--no_restart_codes=1", script).err for n in (0, 1)
+        box.run("-q", flag, "--no_restart_codes=1", script)
+        for flag in ("--no_stack_hook", "--max_restarts=1")
     )
-    assert plain.partition("nodelaunch:")[0] == recorded.partition("nodelaunch:")[0]
-    assert "train.py:2: UserWarning" in plain
+    assert plain.err.partition("nodelaunch:")[0] == recorded.err.partition("nodelaunch:")[0]
+    assert "train.py:2: UserWarning" in plain.err and plain.out == recorded.out
+
+
+def test_manual_lists_the_known_libraries():
+    listed = (ROOT / "docs/restarts.md").read_text().partition("known libraries are")[2]
+    assert set(listed.partition(".\n")[0].replace(",", " ").split()) - {"and"} == KNOWN
 
 
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("import a.b, c\nfrom d import e\ndef f(): import g", ["a.b", "c", "d"]),
-        ("import a\nfrom own.part import x\nimport d", ["a", "b", "c", "d"]),
-        ("import a\nRANK = os.environ['RANK']\nimport b", ["a", "b"]),
-        ("import a\nos.environ['X'] = 'y'\nimport b", ["a", "b y"]),
-        ("import a\nos.environ['X'] = y\nimport b", ["a"]),
-        ("import a\nos.environ.update(X='y')\nimport b", ["a"]),
-        ("import a\nsys.path.append('x')\nimport b", ["a"]),
-        ("import a\nif x: a.f = g\nimport b", ["a"]),
-        ("import a\n((", []),
+        ("import torch.nn, json\nfrom numpy import e\ndef f(): import trl", ["torch.nn", "numpy"]),
+        ("import torch\nfrom own.part import x\nimport trl", ["torch", "peft", "scipy", "trl"]),
+        ("import torch\nRANK = os.environ['RANK']\nimport trl", ["torch", "trl"]),
+        ("import torch\nos.environ['X'] = 'y'\nimport trl", ["torch", "trl y"]),
+        ("import torch\nos.environ['X'] = y\nimport trl", ["torch", "trl X"]),
+        ("def f(): os.environ['X'] = 'y'\nimport torch\nf()\nimport trl", ["torch", "trl X"]),
+        ("import torch, project, trl", ["torch", "trl Z"]),
+        ("import torch\nos.environ.update(x)\nimport trl", ["torch"]),
+        ("import torch\nsys.path.append('x')\nimport trl", ["torch"]),
+        ("import torch\nif x: torch.f = g\nimport trl", ["torch"]),
+        ("import torch\n((", []),
     ],
 )
-def test_spare_guesses_the_imports_from_the_source(box, source, expected):
-    box.write("own/__init__.py", "import b")
+def test_spare_guesses_the_imports_from_the_source(box, monkeypatch, source, expected):
+    box.write("own/__init__.py", "import peft")
     box.write("own/part.py", "from .other import y")
-    box.write("own/other.py", "import c; from . import part")
+    box.write("own/other.py", "import scipy; from . import part")
+    box.write("site-packages/project.py", "os.environ['Z'] = z; a.b = c")
+    monkeypatch.syspath_prepend(box.path / "site-packages")
     plan = RankPlan(0, 0, "", ("python", "-u", box.write("train.py", source)), *[None] * 7)
     steps = guess_steps(plan)
-    assert [" ".join([s["module"], *s["variables"].values()]) for s in steps] == expected
+    found = [" ".join([s["module"], *s["variables"].values(), *s["unsure"]]) for s in steps]
+    assert found == expected

@@ -62,9 +62,27 @@ def test_hang_in_a_collective_points_at_the_odd_rank(box):
     assert not box.leftovers() and not list(box.path.glob("core*"))
 
 
+def assert_stopped_only_after(box, ranks, source):
+    """The hang that follows shows that the short timeout was in force, and not the first one."""
+    job = box.launch(ranks, source + "ready(); idle()", "--hang_timeout=2", *PATIENT)
+    assert job.wait() == 124 and box.marked("ready0") and "any progress" not in job.err
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "nodelaunch.heartbeat(allow=4); time.sleep(4)",
+        "nodelaunch.heartbeat(1, allow=10**30); time.sleep(4); nodelaunch.heartbeat(2)",
+        "[nodelaunch.heartbeat(allow=odd) for odd in (None, 'long', -1, float('nan'))]",
+    ],
+)
+def test_announced_pause_is_no_hang_and_ends(box, source):
+    assert_stopped_only_after(box, 1, f"import nodelaunch; {source}\n")
+
+
 def test_output_of_any_rank_is_progress(box):
-    source = "for _ in range(30):\n    time.sleep(0.1)\n    if RANK == 0: print('.')"
-    assert box.launch(2, source, "--hang_timeout=2", *PATIENT).wait() == 0
+    source = "for _ in range(30):\n    time.sleep(0.1)\n    if RANK == 0: print('.')\n"
+    assert_stopped_only_after(box, 2, source)
 
 
 def test_first_progress_has_its_own_timeout(box):
@@ -91,8 +109,8 @@ def test_chatter_cannot_hide_the_hang_of_a_rank_that_beats(box):
 
 
 def test_beats_keep_a_silent_rank_alive_and_do_nothing_outside(box):
-    source = "import nodelaunch\nfor _ in range(30): nodelaunch.heartbeat(); time.sleep(0.1)"
-    assert box.launch(1, source, "--hang_timeout=2", *PATIENT).wait() == 0
+    source = "import nodelaunch\nfor _ in range(30): nodelaunch.heartbeat(); time.sleep(0.1)\n"
+    assert_stopped_only_after(box, 1, source)
     assert (
         box.spawn([sys.executable, "-c", "import nodelaunch; nodelaunch.heartbeat()"]).wait() == 0
     )

@@ -196,9 +196,9 @@ def test_server_that_stops_answering_at_a_restart_means_a_cold_start(box):
 
 
 def test_forked_standby_imports_what_the_list_lacks(box):
-    install(box, lib="")
+    install(box, peft="")
     box.write("heavy.py", "print('importing')")
-    source = "import heavy, lib" + FAILS_ONCE + "print(lib.EARLY)"
+    source = "import heavy, peft" + FAILS_ONCE + "print(peft.EARLY)"
     job = restart(box, box.launch(1, source, "--preload=heavy", "--max_restarts=1"))
     assert job.out == "importing\nTrue\n"
 

@@ -12,20 +12,19 @@ import pytest
 from nodelaunch.host.memory import read_headroom, read_memory
 
 from harness import LAUNCHER, NOBODY, TRAIN, alive, need, need_root, need_torch, until
-from machines import put
+from machines import put, write_sysroot
 from terminal import Terminal
 from warm import FAILS_ONCE, PORTRAIT, await_standbys, events, install, restart, standbys
 
 FLAGS = ("--max_restarts=1", "--log_dir=logs")
-SAYS = "import lib" + FAILS_ONCE + "print('early' if lib.EARLY else 'late')"
+SAYS = "import peft" + FAILS_ONCE + "print('early' if peft.EARLY else 'late')"
 THREADED = "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()"
 
 
 def portraits(box, command, **options):
     """Of the second attempt's ranks: promoted, and then cold."""
-    install(box, lib=THREADED + "; os.environ['SET_BY_LIB'] = '1'")
-    first_line = "assert 'SET_BY_LIB' not in os.environ\n"
-    box.script(first_line + "import lib" + FAILS_ONCE + "mark('early', lib.EARLY)" + PORTRAIT)
+    install(box, peft=THREADED + "; os.environ['SET_BY_LIB'] = '1'")
+    box.script("import peft" + FAILS_ONCE + "mark('early', peft.EARLY)" + PORTRAIT)
     seen = []
     for flags in ([], ["--no_standby"]):
         with open(box.write("input", "typed")) as stdin:
@@ -63,8 +62,8 @@ def test_ordinary_user_gets_the_priority_back_in_every_thread(public):
 
 
 def test_standby_yields_holds_its_output_and_runs_no_code_of_the_users(box):
-    install(box, lib=THREADED + "; print('importing')")
-    box.write("mine.py", "import lib; print('mine')")
+    install(box, peft=THREADED + "; print('importing')")
+    box.write("mine.py", "import peft; print('mine')")
     job = box.launch(1, "print('script'); import mine" + FAILS_ONCE, *FLAGS)
     await_standbys(job)
     (standby,) = standbys(box)
@@ -77,8 +76,8 @@ def test_standby_yields_holds_its_output_and_runs_no_code_of_the_users(box):
 
 
 def test_each_restart_promotes_a_standby_and_starts_the_next(box):
-    install(box, lib="")
-    source = "import lib; print(lib.EARLY); await_mark(f'fail{ATTEMPT}'); sys.exit(ATTEMPT < 2)"
+    install(box, peft="")
+    source = "import peft; print(peft.EARLY); await_mark(f'fail{ATTEMPT}'); sys.exit(ATTEMPT < 2)"
     job = box.launch(1, source, "--max_restarts=2")
     for attempt in range(3):
         await_standbys(job, attempt + 1)
@@ -111,8 +110,8 @@ def test_users_modules_with_the_names_of_pythons_own_are_not_hidden(box):
 
 def test_failure_during_the_standbys_imports_uses_what_is_warm(box):
     slow = "if EARLY:\n open('marks/importing', 'w')\n while not os.path.exists('marks/go'): pass"
-    install(box, lib=slow, later="")
-    job = box.launch(1, "import lib, later" + FAILS_ONCE + "print(lib.EARLY, later.EARLY)", *FLAGS)
+    install(box, peft=slow, trl="")
+    job = box.launch(1, "import peft, trl" + FAILS_ONCE + "print(peft.EARLY, trl.EARLY)", *FLAGS)
     box.read("importing")
     box.mark("fail")
     until(lambda: len(events(box, "start")) == 2, "the restart, which must not wait")
@@ -122,7 +121,7 @@ def test_failure_during_the_standbys_imports_uses_what_is_warm(box):
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGUSR1, signal.SIGINT])
 def test_dead_standby_is_replaced_and_is_no_failure(box, signum):
-    install(box, lib="")
+    install(box, peft="")
     job = box.launch(1, SAYS, *FLAGS)
     await_standbys(job)
     standbys(box)[0].send_signal(signum)
@@ -133,7 +132,7 @@ def test_dead_standby_is_replaced_and_is_no_failure(box, signum):
 
 def test_standby_that_dies_as_it_is_promoted_costs_no_restart(box):
     waits = "if EARLY:\n open('marks/in', 'w')\n while not os.path.exists('marks/go'): pass\n"
-    install(box, lib=waits + " os.abort()")
+    install(box, peft=waits + " os.abort()")
     job = box.launch(1, SAYS, *FLAGS)
     box.read("in")
     box.mark("fail")
@@ -143,7 +142,7 @@ def test_standby_that_dies_as_it_is_promoted_costs_no_restart(box):
 
 
 def test_stopped_standby_is_not_waited_for(box):
-    install(box, lib="")
+    install(box, peft="")
     job = box.launch(1, SAYS, *FLAGS)
     await_standbys(job)
     (standby,) = standbys(box)
@@ -153,10 +152,10 @@ def test_stopped_standby_is_not_waited_for(box):
 
 
 def test_held_output_is_no_progress(box):
-    install(box, lib="EARLY and print('importing')")
+    install(box, peft="EARLY and print('importing')")
     flags = ["--first_progress_timeout=8", "--hang_timeout=200"]
     job = box.launch(
-        1, "import lib; ATTEMPT or print('up')" + FAILS_ONCE + "idle()", *FLAGS, *flags
+        1, "import peft; ATTEMPT or print('up')" + FAILS_ONCE + "idle()", *FLAGS, *flags
     )
     await_standbys(job)
     box.mark("fail")
@@ -165,9 +164,9 @@ def test_held_output_is_no_progress(box):
 
 @pytest.mark.parametrize("victim", ["front", "supervisor", "nobody"])
 def test_standbys_die_with_the_job(box, victim):
-    install(box, lib="import tempfile; kept = tempfile.TemporaryDirectory(dir='scratch')")
+    install(box, peft="import tempfile; kept = tempfile.TemporaryDirectory(dir='scratch')")
     (box.path / "scratch").mkdir()
-    job = box.launch(2, "import lib; await_mark('end')", *FLAGS)
+    job = box.launch(2, "import peft; await_mark('end')", *FLAGS)
     await_standbys(job)
     waiting = standbys(box)
     if victim == "nobody":
@@ -180,8 +179,8 @@ def test_standbys_die_with_the_job(box, victim):
 
 
 def test_promoted_rank_has_the_terminal(box):
-    install(box, lib="TTY = sys.stdout.isatty()")
-    box.script("import lib" + FAILS_ONCE + "print('got', input('say: '), lib.EARLY, lib.TTY)")
+    install(box, peft="TTY = sys.stdout.isatty()")
+    box.script("import peft" + FAILS_ONCE + "print('got', input('say: '), peft.EARLY, peft.TTY)")
     with Terminal(box) as terminal:
         terminal.type(f"{shlex.join(LAUNCHER)} --max_restarts=1 train.py\n")
         terminal.expect(" ready, in ")
@@ -207,7 +206,7 @@ def memory_limit():
 
 
 def test_no_standby_starts_while_memory_is_short(memory_limit, box):
-    install(box, lib="held = b'x' * (160 << 20)")
+    install(box, peft="held = b'x' * (160 << 20); import trl", trl="")
     job = box.launch(1, SAYS, *FLAGS, via=memory_limit)
     job.await_text("no standbys while memory is short")
     assert len(job.supervisor.children()) == 1
@@ -216,9 +215,9 @@ def test_no_standby_starts_while_memory_is_short(memory_limit, box):
 
 
 def test_oom_killer_takes_the_standby_first_and_no_rank_is_blamed_on_it(memory_limit, box):
-    install(box, lib="held = b'x' * (80 << 20)")
+    install(box, peft="held = b'x' * (80 << 20)")
     source = """
-        import lib
+        import peft
         if not ATTEMPT:
             await_mark("grow")
             more = b"x" * (150 << 20)
@@ -234,6 +233,26 @@ def test_oom_killer_takes_the_standby_first_and_no_rank_is_blamed_on_it(memory_l
     until(lambda: not alive(standby))
     box.mark("fail")
     assert job.wait() == 0 and "no kill for lack of host RAM" in job.report
+
+
+def test_standby_gives_way_to_a_snapshot(box):
+    need_torch()
+    write_sysroot(box.path / "root")
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 900000 kB\n")
+    source = """
+        import torch; from nodelaunch import snapshot
+        await_mark("save"); snapshot.save(1, torch.ones(1 << 22)); ready(); await_mark("end")
+    """
+    job = box.launch(1, source, *FLAGS, env={"NODELAUNCH_SYSROOT": "root"})
+    await_standbys(job)
+    (standby,) = standbys(box)
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 110000 kB\n")
+    box.mark("save")
+    job.await_text("which snapshots need")
+    box.ready(1)
+    until(lambda: not alive(standby))
+    box.mark("end")
+    assert job.wait() == 0 and "restart" not in job.err
 
 
 def test_headroom_is_the_least_of_the_machine_and_every_cgroup_level(tmp_path):

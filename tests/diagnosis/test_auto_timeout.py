@@ -4,6 +4,7 @@ import pytest
 
 from nodelaunch.config.spec import Spec
 from nodelaunch.control.hangs import HangPolicy
+from nodelaunch.protocol.commands import Patience
 from nodelaunch.protocol.evidence import Progress
 
 from harness import assert_refused, need_torch
@@ -17,6 +18,16 @@ def test_it_warns_with_the_report_and_then_stops(box):
     assert job.wait() == 124 and events(box, "hang_warning")
     warning, _, end = job.err.rpartition("nodelaunch: hang, seen")
     assert "this may be a hang" in warning and "in idle" in warning and "in idle" in end
+
+
+def test_pause_that_was_stopped_is_given_longer_at_the_same_place(box):
+    flags = ["--hang_timeout=auto:1.5", "--max_restarts=1"]
+    steady = "for _ in range(40): print('step'); time.sleep(0.1)\n"
+    same = box.launch(1, steady + "time.sleep(4.5)", *flags)
+    other = box.start(
+        *flags, box.script(steady + "if ATTEMPT: time.sleep(4.5)\nelse: idle()", "o.py")
+    )
+    assert same.wait() == 0 and "restart 1" in same.err and other.wait() == 124
 
 
 def test_silent_work_and_start_up_get_more_room(box):
@@ -47,14 +58,14 @@ def test_wait_that_the_records_did_not_show_is_counted_afresh():
     def waited(seconds):
         return [Progress(0, 0, 10**6, True, stalled_for=seconds, waited_for=seconds)]
 
-    policy = HangPolicy(Spec().replace(hang_timeout=10), 0)
+    policy = HangPolicy(Spec().replace(hang_timeout=10), Patience())
     policy.discount_wait(waited(100))
     assert not policy.overdue(waited(109)) and policy.overdue(waited(130)).left == 0
 
 
 def first_verdicts(pauses, is_busy=False):
     """How long a last pause lasts before the warning and the stop, after those others."""
-    policy, warned = HangPolicy(Spec().replace(hang_timeout="auto"), 0), None
+    policy, warned = HangPolicy(Spec().replace(hang_timeout="auto"), Patience()), None
     for length in [1] * 5 + pauses + [10**5]:
         for quiet in range(length):
             reports = [Progress(0, quiet, 10**6, True, idle_for=0 if is_busy else quiet)]

@@ -6,11 +6,8 @@ import re
 import pytest
 
 from nodelaunch.control.badnodes import BadNodes, _likeness
-from nodelaunch.control.restarts import fingerprint
 from nodelaunch.protocol.cause import Cause
 from nodelaunch.protocol.commands import Blame
-from nodelaunch.protocol.events import Stopped
-from nodelaunch.report.lastwords import digest_of_progress
 
 from cluster import Cluster
 from harness import LAUNCHER, until
@@ -41,33 +38,17 @@ def test_job_with_no_spare_shrinks_where_it_may(box, run):
     assert job.wait() == 0 and hosts_of_rank_1(job) == ["node2"] * 3 + ["node3"]
 
 
-def test_bug_that_follows_its_rank_drops_nobody_and_stops_the_job_early(box, run):
-    job = run(*TWO_OF_THREE, "--max_restarts=50", box.script(FAILS_IF.format("RANK == 1")))
-    assert job.wait() == 1 and hosts_of_rank_1(job) == ["node2"] * 2 + ["node3"] * 3
+def test_bug_that_follows_its_rank_drops_nobody(box, run):
+    job = run(*TWO_OF_THREE, "--max_restarts=6", box.script(FAILS_IF.format("RANK == 1")))
+    assert job.wait() == 1 and hosts_of_rank_1(job) == ["node2"] * 2 + ["node3"] * 5
     assert "node2 is taken back" in job.err and "bad nodes" not in job.err
-    assert "no restart: the same failure has repeated 5 times in a row, with no progress" in job.err
+    assert "no restart: --max_restarts allows 6 restarts" in job.err
 
 
-@pytest.mark.parametrize(
-    ("progress", "status"),
-    [
-        ("print('step', ATTEMPT * 10)", 0),
-        ("from nodelaunch import snapshot; snapshot.save(ATTEMPT, 0); snapshot.load()", 0),
-        ("print('banner'); print('step', ATTEMPT * 10, file=sys.stderr)", 0),
-        ("print(time.strftime('%F %T'), 'loaded')", 1),
-    ],
-)
-def test_like_failures_go_on_only_with_progress_between(box, progress, status):
-    source = f"{progress}\nif ATTEMPT < 6: raise MemoryError"
-    flags = ["--max_restarts=9", "--restart_backoff=0", "--preload=torch" * ("snap" in progress)]
-    assert box.launch(1, source, *filter(None, flags)).wait() == status
-
-
-@pytest.mark.parametrize(("output", "is_futile"), [(b"hello\n", False), (b"at 7\nat 8\n", True)])
-def test_long_attempt_is_futile_only_if_it_numbers_its_steps(output, is_futile):
-    last_line, is_counting = digest_of_progress([output])
-    stopped = Stopped(0, last_line=last_line, is_counting=is_counting)
-    assert bool(fingerprint(Cause("rank", 1, "", 0, error="E"), stopped, 3600, -1)) == is_futile
+def test_rank_0s_own_errors_do_not_shrink_the_job(box, run):
+    script = box.script(FAILS_IF.format("RANK == 0 and ATTEMPT < 4"))
+    job = run(*TWO_OF_THREE, "--nnodes=2:3", "--max_restarts=5", script)
+    assert job.wait() == 0 and "dropped" not in job.err
 
 
 @pytest.mark.parametrize(("kind", "status"), [("straggler", 124), ("hang", 124), ("rank", 139)])

@@ -108,9 +108,14 @@ def test_collectives_keep_a_silent_script_alive(box):
     assert box.launch(2, source, *WATCHED).wait() == 0
 
 
-def test_rank_that_beats_may_keep_the_others_waiting(box):
-    source = GROUP + "import nodelaunch; dist.barrier()\n"
-    source += "for _ in range(70 * RANK): time.sleep(0.1); nodelaunch.heartbeat()\ndist.barrier()"
+@pytest.mark.parametrize("beaten", ["", "nodelaunch.heartbeat()"])
+@pytest.mark.parametrize(
+    "wait",
+    ["dist.barrier()", "(dist.isend if RANK else dist.irecv)(torch.ones(1), 1 - RANK).wait()"],
+)
+def test_rank_that_beats_may_keep_the_others_waiting(box, beaten, wait):
+    source = GROUP + f"import nodelaunch; dist.barrier(); {beaten}\n"
+    source += f"for _ in range(70 * RANK): time.sleep(0.1); nodelaunch.heartbeat()\n{wait}"
     job = box.launch(2, source, *WATCHED, "--hang_timeout=2")
     assert job.wait() == 0 and "hang" not in job.err
 
@@ -130,13 +135,13 @@ def test_recorder_opens_no_port_says_nothing_and_survives_a_fork(box):
         rank = psutil.Process(box.pid("ready0"))
         ports = sum(line.status == "LISTEN" for line in rank.net_connections("inet"))
         if not flags:
-            with_hook, (socket,) = ports, box.path.glob("state/*/0.socket")
-            assert socket.parent.stat().st_mode & 0o077 == 0
+            with_hook, (fifo,) = ports, box.path.glob("state/*/0.ask")
+            assert fifo.parent.stat().st_mode & 0o077 == 0
             assert "stacks alone" not in box.run("stacks").out
         box.mark("fork")
         assert jobs[-1].wait() == 0
         (box.path / "marks/ready0").unlink(), (box.path / "marks/fork").unlink()
-    assert ports == with_hook and "WorkerServer" not in jobs[0].err
+    assert ports == with_hook and not jobs[0].err
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

@@ -68,24 +68,26 @@ def test_garbage_collector_is_left_as_it_was(collector):
         gc.enable()
 
 
-def test_every_dump_waits_for_the_other_threads(box):
+def test_nothing_is_read_while_the_guard_says_no(box):
     need_torch((2, 10))
     source = """
-        import atexit, torch, torch.distributed as dist
+        import torch, torch.distributed as dist
         native, calls = torch._C._distributed_c10d, []
-        atexit.register(lambda: print(*calls))
-        dump_json = native._dump_fr_trace_json
-        native._dump_fr_trace_json = lambda whole: calls.append("dump") or dump_json(whole)
-        def note(frame, event, argument):
-            if event == "return" and frame.f_code.co_name == "wait_until_clear":
-                calls.append("wait")
-        sleep = time.sleep
-        time.sleep = lambda seconds: (sys.setprofile(note), sleep(seconds))
+        dump = native._dump_fr_trace_json
+        native._dump_fr_trace_json = lambda whole: calls.append("dump") or dump(whole)
+        from _nodelaunch import collectives
+        def wait_until_clear():
+            calls.append("clear" if os.path.exists(MARKS + "/clear") else "busy")
+            return calls[-1] == "clear"
+        collectives.wait_until_clear = wait_until_clear
         dist.init_process_group("gloo")
-        while calls.count("dump") < 5:
-            time.sleep(0.01)
-        dist.destroy_process_group()
+        time.sleep(3); ready()
+        while calls.count("dump") < 5: time.sleep(0.01)
+        print(*calls)
     """
-    job = box.launch(1, source)
-    assert job.wait() == 0
-    assert "dump dump" not in job.out.removeprefix("dump ") and job.out.count("wait dump") >= 5
+    job = box.launch(1, source, "--on_straggler=warn")
+    box.ready(1)
+    assert "stacks alone" in box.run("stacks").out
+    box.mark("clear")
+    assert job.wait() == 0 and job.out.count("clear dump") == job.out.count("dump") >= 5
+    assert job.out.count("busy") > 10

@@ -9,8 +9,9 @@ import pytest
 
 from nodelaunch.control.stragglers import StragglerPolicy
 from nodelaunch.monitors.slowness import find_clues
-from nodelaunch.protocol.evidence import Progress
-from nodelaunch.worker.collectives import WorkShare
+from nodelaunch.protocol.events import Examined
+from nodelaunch.protocol.evidence import Call, Group, Progress
+from nodelaunch.worker.sampler import WorkShare
 
 from harness import need_torch
 from warm import events
@@ -28,9 +29,9 @@ SLOW_HOST = """
 """
 
 
-def test_slow_rank_is_named_and_recorded_with_no_flag(box):
+def test_slow_rank_is_named_and_recorded(box):
     need_torch((2, 10))
-    job = box.launch(2, SLOW_HOST, "--log_dir=logs")
+    job = box.launch(2, SLOW_HOST, "--log_dir=logs", "--on_straggler=warn")
     job.await_text("straggler")
     box.mark("done")
     assert job.wait() == 0 and [event["rank"] for event in events(box, "straggler")] == [1]
@@ -62,10 +63,67 @@ def test_rank_that_waits_for_a_message_or_holds_up_nobody_is_not_named(box):
             dist.all_reduce(done, group=alone if RANK == 3 else trio)
         dist.destroy_process_group()
     """
-    job = box.launch(4, source, "--preload=torch")
+    job = box.launch(4, source, "--preload=torch", "--on_straggler=warn")
     job.await_text("straggler")
     box.mark("done")
     assert job.wait() == 0 and re.search(r"warning: rank 0 on \S+ is a straggler", job.err)
+
+
+HEAVY_STAGE = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    done = torch.zeros(1)
+    while not done:
+        for _ in range(4):
+            if RANK: dist.irecv(torch.ones(1), RANK - 1).wait()
+            time.sleep(0.1 if RANK == 2 else 0.03)
+            if RANK < 2: dist.isend(torch.ones(1), RANK + 1).wait()
+        done += os.path.exists(MARKS + "/done")
+        dist.all_reduce(done)
+    dist.destroy_process_group()
+"""
+CHORES = SLOW_HOST.replace(
+    "time.sleep(0.6 if is_slow else 0.1)", "time.sleep(0.1)\n        if RANK == 0: time.sleep(0.4)"
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "rank"), [(HEAVY_STAGE, 2), (CHORES, 0)], ids=["stage", "chores"]
+)
+@pytest.mark.slow
+def test_rank_with_more_work_keeps_its_node(box, source, rank):
+    need_torch((2, 10))
+    job = box.launch(3, source, "--preload=torch", "--on_straggler=drop")
+    job.await_text("straggler")
+    box.mark("done")
+    assert job.wait() == 0 and re.search(rf"rank {rank} on .* stays, as the rank may", job.err)
+
+
+WORLD = Group("0", ((0, 6, 1),), 1, (Call(1, "all_reduce", 10**6, "Float"),))
+
+
+@pytest.mark.parametrize(
+    ("slow_from", "line", "is_pipeline", "ranks", "is_hardware", "is_the_nodes"),
+    [
+        (0, 7, False, (0, 6, 1), False, True),  # the same work as the others
+        (0, 8, False, (0, 6, 1), False, False),  # at a line of its own
+        (0, 7, True, (0, 6, 1), False, False),  # a heavier stage
+        (0, 7, True, (0, 6, 5), False, False),  # that shares its embedding with the first
+        (0, 7, True, (1, 6, 2), False, True),  # whose replicas keep pace
+        (0, 7, True, (0, 6, 1), True, True),
+        (30, 7, True, (0, 6, 1), False, True),  # it has become slower
+        (30, 8, False, (0, 6, 1), False, False),  # it has taken on a chore
+    ],
+)
+def test_what_counts_against_a_node(slow_from, line, is_pipeline, ranks, is_hardware, is_the_nodes):
+    policy = StragglerPolicy()
+    for now in range(slow_from + 11):
+        work = (*((rank, 0.5) for rank in range(5)), (5, 0.95 if now >= slow_from else 0.5))
+        lines = (*((rank, (7,)) for rank in range(5)), (5, (line if now >= slow_from else 7,)))
+        report = Progress(0, 0, 0, True, work=work, lines=lines, has_transfers=is_pipeline)
+        policy.observe([report], now)
+    policy.note_examined(Examined(5, (), (WORLD._replace(spans=(ranks,)),), is_hardware))
+    assert policy.found.is_the_nodes == is_the_nodes
 
 
 def named(shares_by_second):
@@ -109,6 +167,6 @@ def test_contention_for_a_cpu_and_throttling_are_seen(box):
     box.write("bin/nvidia-smi", "#!/bin/sh\necho '3, 0x0000000000000044, 810, 1980'", 0o755)
     spin = ["taskset", "-c", str(min(os.sched_getaffinity(0))), sys.executable, "-c", "while 1: 0"]
     spinners = [box.spawn(spin, stderr=subprocess.DEVNULL) for _ in range(2)]
-    gpu, cpu, *_ = find_clues(spinners[0].pid, ["3"], {"PATH": f"{box.path}/bin"})
-    assert gpu == "GPU 3 is throttled to 810 of 1980 MHz by its power cap and heat"
+    (gpu, cpu, *_), is_hardware = find_clues(spinners[0].pid, ["3"], {"PATH": f"{box.path}/bin"})
+    assert gpu == "GPU 3 is throttled to 810 of 1980 MHz by its power cap and heat" and is_hardware
     assert re.fullmatch(r"it waits for a CPU \d+% of the time", cpu)

@@ -309,11 +309,11 @@ def test_training_survives_random_events(elastic, events):
 @pytest.mark.slow
 def test_spare_and_survivors_start_the_next_round_warm(elastic):
     box, agents = elastic.box, elastic.agents
-    install(box, lib="", ranked="RANK = os.environ.get('RANK')")
+    install(box, peft="", trl="RANK = os.environ.get('RANK')")
     box.script("""
-        import lib, ranked
-        assert ranked.RANK == str(RANK)
-        mark(f"{os.uname().nodename}-{os.environ['MASTER_PORT']}", [lib.EARLY, ranked.EARLY])
+        import peft, trl
+        assert trl.RANK == str(RANK)
+        mark(f"{os.uname().nodename}-{os.environ['MASTER_PORT']}", [peft.EARLY, trl.EARLY])
         await_mark("finish")
     """)
     elastic.flags = ["--nnodes=3", "--max_restarts=1"]
@@ -323,13 +323,13 @@ def test_spare_and_survivors_start_the_next_round_warm(elastic):
         await_standbys(agents[host])
     elastic.start(4)
     await_standbys(agents[4])
-    assert "stop short of importing ranked: it reads RANK" in agents[4].err
+    assert "trl reads RANK, which is not known" in agents[4].err
     before = set(box.path.glob("marks/node*"))
     agents[2].signal(signal.SIGTERM)
     until(lambda: len(set(box.path.glob("marks/node*")) - before) == 3)
     after = {p.name[:5]: p.read_text() for p in set(box.path.glob("marks/node*")) - before}
     assert (after["node1"], after["node4"]) == ("[True, True]", "[True, False]")
-    moved = "ranked reads RANK, which has changed"
+    moved = "has read RANK, which has changed"
     if after["node3"] != "[True, True]":  # it has moved up
         agents[3].await_text(moved)
     elastic.finish(1, 3, 4)

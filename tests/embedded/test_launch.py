@@ -33,6 +33,28 @@ def test_results_come_back_by_rank(box, capsys):
     assert nodelaunch.launch(sys.exit, nproc_per_node=1) == {0: None}
 
 
+def test_function_may_use_what_it_could_under_spawn(box):
+    need_torch((2, 1))
+    source = """
+        import multiprocessing, nodelaunch, torch, torch._dynamo
+        def train(shared, view, copied, queue):
+            torch.backends.cudnn.benchmark = torch._dynamo.config.verbose = True
+            shared[RANK_OF()], copied[0] = 1 + RANK_OF(), 9
+            view += RANK_OF()
+            queue.put(torch.backends.cudnn.benchmark)
+        RANK_OF = lambda: int(os.environ["RANK"])
+        shared, copied = torch.zeros(3, dtype=torch.int16).share_memory_(), torch.zeros(1)
+        try: nodelaunch.launch(print, (multiprocessing.Queue(),))
+        except nodelaunch.LaunchError as error: print(str(error).rpartition("; ")[2])
+        with multiprocessing.Manager() as manager:
+            other, queue = torch.zeros(2).share_memory_(), manager.Queue()
+            nodelaunch.launch(train, (shared, other[1:].expand(1), copied, queue), 2)
+            print(shared.tolist(), other[0].item(), copied.tolist(), queue.get(), queue.get())
+    """
+    job = box.spawn([sys.executable, box.script(source)])
+    assert job.wait() == 0 and "as in Manager().Queue()\n[1, 2, 0] 0.0 [0.0] True True\n" in job.out
+
+
 def test_first_cause_is_raised_and_not_a_victim(box):
     need_torch()
 

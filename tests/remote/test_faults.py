@@ -155,3 +155,30 @@ def test_dead_detached_job_is_known_as_such_from_another_host(box, run):
             process.send_signal(signum)
     await_nothing_left(box)
     assert "failed" in state()
+
+
+WRITES_WHILE_IT_LIVES = """
+    on(signal.SIGTERM, lambda: None)  # as one that takes long to save
+    mark(host := os.uname().nodename)
+    while True:
+        with open("writers", "a") as file: file.write(host + " ")
+        time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize("how", ["cut off", "connection closed"])
+@pytest.mark.slow
+def test_rank_is_dead_before_its_replacement_starts(box, run_destructively, how):
+    flags = ["--nnodes=1", "--nproc=1", "--max_restarts=1", box.script(WRITES_WHILE_IT_LIVES)]
+    job = run_destructively(*flags, hosts=["--host=node1,node2"])
+    first = psutil.Process(box.pid("node1"))
+    run_destructively("train.py", command="stacks", hosts=[]).await_text("rank 0 is in <module>")
+    if how == "cut off":
+        run_destructively.cluster.control("cut", "node1")
+    else:
+        (ssh,) = (p for p in psutil.Process(job.pid).children(True) if "node1" in p.cmdline())
+        ssh.terminate()
+    box.read("node2")
+    assert not alive(first)
+    until(lambda: "node2" in (box.path / "writers").read_text())
+    assert "node2 node1" not in (box.path / "writers").read_text()

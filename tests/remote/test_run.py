@@ -372,8 +372,8 @@ def test_interrupt_before_a_detached_job_starts_stops_it(box, run):
 
 
 def test_restart_promotes_standbys_on_every_host(box, run):
-    install(box, lib="")
-    script = box.script("import lib" + FAILS_ONCE + "print('early', lib.EARLY)")
+    install(box, peft="")
+    script = box.script("import peft" + FAILS_ONCE + "print('early', peft.EARLY)")
     job = run("--max_restarts=1", "--log_dir=logs", script)
     until(lambda: len(events(box, "standby")) == 3, "the standbys")
     box.mark("fail")

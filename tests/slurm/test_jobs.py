@@ -311,7 +311,8 @@ def test_job_runs_in_apptainer(box, cli, tmp_path):
     (image / "only-in-the-image").touch()
     work.mkdir()
     (work / "t.py").write_text(
-        "import os; print(os.getenv('RANK'), os.getenv('A'), os.listdir('/'))"
+        "import os; print(os.getenv('RANK'), os.getenv('A'), os.listdir('/'))\n"
+        "os.makedirs(os.path.expanduser('~/.triton'), exist_ok=True)"
     )
     flags = ["--nodes=2", f"--container={image}", "--container_args=--userns", "--mount=/usr"]
     job = cli(
@@ -326,11 +327,23 @@ def test_job_runs_in_apptainer(box, cli, tmp_path):
     )
     assert job.status == 0
     assert sorted(re.findall(r"(\d) set .*only-in-the-image", job.out)) == ["0", "1"]
+    assert list(work.glob("nodelaunch-jobs/*/home/.triton"))
+
+
+def test_one_node_has_a_spare_and_its_stacks_are_shown_on_the_login_node(box, cli):
+    script = box.script("print('on', os.uname().nodename); mark(os.uname().nodename); idle()")
+    flags = ["--nodes=1", "--spare_nodes=1", "--nproc_per_node=1", "--max_restarts=1"]
+    assert cli("submit", *flags, script).status == 0
+    box.read("node1")
+    until(lambda: "job 1: rank 0 is in idle" in cli("stacks", "1").out)
+    assert cli("drain", "1", "node1").status == 0 and box.read("node2")
+    until(lambda: re.findall(r"(?m)on (node.)$", log(box))[-1] == "node2")
+    assert cli("stop", "1").status == 0 and log(box).count("on node2\n") == 1
 
 
 def test_restart_promotes_standbys_in_a_submitted_job(box, cli):
-    install(box, lib="")
-    script = box.script("import lib" + FAILS_ONCE + "print('early', lib.EARLY)")
+    install(box, peft="")
+    script = box.script("import peft" + FAILS_ONCE + "print('early', peft.EARLY)")
     assert cli("submit", "--nodes=2", "--nproc_per_node=1", "--max_restarts=1", script).status == 0
     until(lambda: log(box).count(" ready, in ") == 2, "the standbys")
     box.mark("fail")

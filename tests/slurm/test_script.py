@@ -1,6 +1,7 @@
 """Rendering and job files. No Slurm is needed here."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -108,6 +109,7 @@ def test_docker_gets_the_steps_devices(box, devices, visible, expected):
     env |= {"CUDA_VISIBLE_DEVICES": visible, "SLURM_STEP_GPUS": "4,5"}
     job = box.spawn(["bash", "-c", f"{DOCKER_FUNCTION}\nin_docker image"], env=env)
     assert job.wait() == 0 and expected in job.out and ("--gpus" in job.out) != ("kfd" in devices)
+    assert f"--group-add {os.getgid()} " in job.out and "--env USER=" in job.out
 
 
 def test_roles_are_refused_before_slurm_22_05(box):

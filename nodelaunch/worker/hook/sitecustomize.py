@@ -34,10 +34,10 @@ def _import(name: str) -> "Any":
     return __import__(f"_nodelaunch.{name}", fromlist=[name])
 
 
-def _open_to_inspection() -> None:
+def _open_to_inspection(is_sampled: bool) -> None:
     try:
         identity = [os.environ[name] for name in ("NODELAUNCH_RANK_STATE", "RANK", "WORLD_SIZE")]
-        _import("inspection").Inspection(*identity).open_in_rank()
+        _import("inspection").Inspection(*identity, is_sampled).open_in_rank()
     except Exception:
         pass  # the rank matters more than its stack
 
@@ -66,7 +66,7 @@ if _is_rank:
 try:
     __import__("sitecustomize")  # if there is none, site expects this ImportError
 finally:
-    if _is_rank and _settings:
+    if _is_rank and _settings.keys() - {"sample"}:
         _start(_settings)
     if _is_rank and "no_stack" not in _settings:
-        _open_to_inspection()
+        _open_to_inspection("sample" in _settings)

@@ -1,0 +1,79 @@
+"""Keeps this package's source in memory, so that a running job outlives an upgrade or a removal."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from typing import NoReturn
+
+from nodelaunch.system.kernel import nameless_file
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_HOME = os.path.dirname(_PACKAGE)
+_kept: dict[str, tuple[object, bytes]] = {}  # by path: each file's stamp and content
+
+
+@functools.cache
+def keep_package() -> None:
+    """From now on, a module that has changed on disk is imported as it was."""
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = set(inner) - {"__pycache__"}
+        for path in (f"{folder}/{name}" for name in names if name.endswith(".py")):
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+                _kept[path] = _stamp(path), file.readall()
+    sys.meta_path.insert(0, _Finder())
+
+
+def package_home() -> str:
+    """An entry for sys.path, by which a child of this process imports this version."""
+    return _archive() if any(map(_has_changed, _kept)) else _HOME
+
+
+def is_installed_one(home: str) -> bool:
+    return home == _HOME
+
+
+@functools.cache
+def _archive() -> str:
+    """A zip file with no name, which no cleaner of /tmp can remove."""
+    import zipfile
+
+    fd = nameless_file()
+    with open(fd, "wb", closefd=False) as file, zipfile.ZipFile(file, "w") as archive:
+        for path, (_, source) in _kept.items():
+            archive.writestr(os.path.relpath(path, _HOME), source)
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def _stamp(path: str) -> object:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size
+
+
+def _has_changed(path: str) -> bool:
+    return _stamp(path) != _kept[path][0]
+
+
+class _Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        stem = f"{_HOME}/{name.replace('.', '/')}"
+        for file in (f"{stem}/__init__.py", f"{stem}.py"):
+            if file in _kept and _has_changed(file):
+                from importlib.util import spec_from_file_location
+
+                return spec_from_file_location(name, file, loader=_Loader(name, file))
+        return None
+
+
+class _Loader(SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        return _kept[path][1]
+
+    def path_stats(self, path: str) -> NoReturn:
+        raise OSError("no bytecode is read or written for it")

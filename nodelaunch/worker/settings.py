@@ -1,0 +1,38 @@
+"""The lines of the user's source that set something up for the imports after them."""
+
+from __future__ import annotations
+
+from .process import read
+
+_MARKS = ("environ", "putenv", "dotenv", "sys.path", "sys.modules", "chdir")
+_CHANGES = ("]=", ".setdefault(", ".update(", ".pop(", "delos.")
+_PADDING = dict.fromkeys(map(ord, " \t\"'"))
+_SEPARATORS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
+
+
+def read_settings(file: str) -> list[str]:
+    """An edit that leaves these lines alone does not matter to a library's import."""
+    return [line for line in read(file).splitlines() if any(mark in line for mark in _MARKS)]
+
+
+def sets_literally(line: str, name: str, value: str) -> bool:
+    code = line.partition("#")[0].translate(_PADDING)
+    setting = f"{name}]={value}".translate(_PADDING), f"{name},{value})".translate(_PADDING)
+    return code.endswith(setting)
+
+
+def variables_set_in(line: str) -> set[str]:
+    """Their names, and any other word in capitals."""
+    code = line.partition("#")[0]
+    bare = code.translate(_PADDING).replace("==", "")
+    if "environ" not in code or not any(change in bare for change in _CHANGES):
+        return set()
+    start = code.rfind("environ", 0, code.find("] =") + 1 or None)
+    return {word for word in code[max(start, 0) :].translate(_SEPARATORS).split() if word.isupper()}
+
+
+def set_under_a_condition(above: list[str], statement: str) -> set[str]:
+    """The variables that the lines `above` may set in one attempt, and not in the next."""
+    indent = statement[: len(statement) - len(statement.lstrip())]
+    plain = (f"{indent}os.environ", f"{indent}del os.environ")
+    return {name for line in above if not line.startswith(plain) for name in variables_set_in(line)}
