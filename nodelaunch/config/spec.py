@@ -273,7 +273,7 @@ class Spec(Options):
         "NAME",
         nonempty,
         "static",
-        "c10d, static, etcd-v2, or a backend registered with torch.",
+        "c10d, static, etcd-v2 (for etcd 3.5 or older), or a backend registered with torch.",
         pet=True,
     )
     rdzv_endpoint = _rendezvous.value(

@@ -104,7 +104,7 @@ def find_store(spec: Spec, world: World, job_folder: str) -> StoreSpec:
     conf, backend = spec.rdzv_conf or {}, spec.rdzv_backend
     if backend == "etcd":
         raise LaunchError(
-            "--rdzv_backend etcd has no atomic update; use etcd-v2, on the same server"
+            "--rdzv_backend etcd has no atomic update; use etcd-v2, with etcd 3.5 or older"
         )
     if backend != "static" and spec.rdzv_endpoint:
         host, port = spec.rdzv_endpoint[0], spec.rdzv_endpoint[1] or _PORTS.get(backend, 0)

@@ -25,6 +25,7 @@ SUITES = (
     "relay",
     "blame",
     "diagnosis",
+    "awkward",
     "watching",
     "recovery",
     "restart",

@@ -21,7 +21,8 @@ def driver(tmp_path_factory):
     headers = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include")
     need(headers.exists(), "torch's build for CUDA 13 (scripts/cuda)")
     folder, source = tmp_path_factory.mktemp("driver"), Path(__file__).with_name("eight_gpus.c")
-    options = ["-shared", "-fPIC", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
+    compilers = headers.parents[2] / "triton/backends/nvidia/include"  # which those include
+    options = ["-shared", "-fPIC", f"-I{headers}", f"-I{compilers}", "-Wl,-soname,libcuda.so.1"]
     subprocess.run(
         [need_program("cc"), *options, source, "-o", folder / "libcuda.so.1"], check=True
     )
