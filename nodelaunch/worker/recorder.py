@@ -122,7 +122,8 @@ class ImportRecorder:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             file = contents(sys.modules.get(name)).get("__file__")
-            if isinstance(file, str) and not is_known(name) and not is_installed(file):
+            is_library = is_known(name) or name.lstrip("_").partition(".")[0] == "nodelaunch"
+            if isinstance(file, str) and not (is_library or is_installed(file)):
                 self._own.add(name)
                 yield os.path.abspath(file)
 
