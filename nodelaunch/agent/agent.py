@@ -352,8 +352,8 @@ class Agent:
         self._signals.end_job(Cause.now("launch", status, why))
 
     def _exit(self, account: Account) -> int:
-        job, runtime, agreed = self._job, self._runtime, self.state.finish
-        finish = self._verdict()._replace(account=account)
+        job, runtime, verdict = self._job, self._runtime, self._verdict()
+        finish, is_agreed = verdict._replace(account=account), verdict is self.state.finish
         self._settle(finish.last)
         for node in finish.dropped:
             if node.agent == self.state.agent and job.is_submitted:
@@ -369,12 +369,10 @@ class Agent:
             cause = Cause.now("launch", LAUNCH_FAILED, why)
             runtime.console.error(why)
         self._journal.finish(job.run_id, job.machine.host, cause)
-        leave_result(
-            runtime.writer, job.result_folder, job.machine.environ, cause, finish is agreed
-        )
+        leave_result(runtime.writer, job.result_folder, job.machine.environ, cause, is_agreed)
         leave_termination_message(runtime.writer, job.spec, job.machine.environ, cause)
         runtime.writer.finish(self._signals)
-        exited = redact_fields(on.Exited(cause, finish is agreed), job.machine.environ)
+        exited = redact_fields(on.Exited(cause, is_agreed), job.machine.environ)
         self._link.close(self.state.report(exited), succeeded=not cause)
         self._operations.finish()  # a coordinator here may have ended the job meanwhile
         runtime.writer.finish(self._signals)

@@ -13,7 +13,8 @@ PREFIX = "NODELAUNCH_"
 RESERVED = frozenset(
     (
         *("devices", "replica", "port", "seed", "state_dir", "sysroot"),
-        *("rank_state", "result_folder", "job", "job_folder", "job_log", "warning", "requeues"),
+        *("rank_state", "result_folder", "job", "job_folder", "job_log", "requeues"),
+        *("warning", "warning_lead"),
         *("hook", "had_pythonpath", "tracer", "exec", "call"),
     )
 )

@@ -6,7 +6,7 @@ JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"  # for the job record and, with no --log_di
 JOB_IDENTITY = "NODELAUNCH_JOB"  # the job's id, its attempts before the last requeue, and its name
 # Only a batch script sets these.
 WARNING_VARIABLE = "NODELAUNCH_WARNING"  # the signal that the ranks get when an agent gets SIGWINCH
-WARNING_TIME = "NODELAUNCH_WARNING_TIME"  # --warning_time, which the last snapshot's write must fit
+WARNING_TIME = "NODELAUNCH_WARNING_LEAD"  # --warning_time, which the last snapshot's write must fit
 REQUEUES = "NODELAUNCH_REQUEUES"  # not empty if the job ends soon after that signal
 JOB_LOG = "NODELAUNCH_JOB_LOG"  # the agents write to it themselves once srun has been lost
 # Under debugpy or viztracer: the tool's command for a "script" and for a "module", as JSON.
@@ -17,7 +17,7 @@ EXEC = "NODELAUNCH_EXEC"
 OF_A_RANK = (
     r"(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|WORLD_SIZE|SIZE)|MASTER_(ADDR|PORT)|\w+_VISIBLE_DEVICES"
     r"|(SLURM|SLURMD|PMIX|TORCHELASTIC|OMPI_COMM_WORLD)_\w+"
-    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB(_FOLDER|_LOG)?|WARNING(_TIME)?|REQUEUES|TRACER)"
+    r"|NODELAUNCH_(DEVICES|RANK_STATE|RESULT_FOLDER|JOB(_FOLDER|_LOG)?|WARNING(_LEAD)?|REQUEUES|TRACER)"
 )
 # What may differ from one attempt to the next, for the same local rank.
 OF_AN_ATTEMPT = (

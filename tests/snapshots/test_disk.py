@@ -194,7 +194,7 @@ def test_good_step_stays_on_disk_while_bad_ones_follow(box):
 
 
 def test_write_that_would_miss_the_time_limit_is_announced(box):
-    job = finished(box, 1, "sharded", 3, env={"NODELAUNCH_WARNING_TIME": "0.001"})
+    job = finished(box, 1, "sharded", 3, env={"NODELAUNCH_WARNING_LEAD": "0.001"})
     assert job.err.count("--warning_time leaves 0.001 s") == 1
     assert "--warning_time" not in finished(box, 1, "sharded", 4).err
 
