@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from nodelaunch.agent.importlog import Step
 from nodelaunch.plan.ranks import RankPlan
 from nodelaunch.worker.libraries import WITH_TORCH, is_installed, is_known
-from nodelaunch.worker.settings import read_settings, variables_set_in
+from nodelaunch.worker.settings import may_seed, read_settings, variables_set_in
 
 _LARGEST_SOURCE = 1 << 20
 _MOST_FILES = 200
@@ -49,6 +49,7 @@ class _Guess:
         self._set_by: dict[str, set[str]] = {}  # the variables that a function sets, by its name
         self._sources: dict[str, list[str]] = {}
         self._seen: set[str] = set()
+        self._is_seeded = False
 
     def step(self, module: str, names: Sequence[str] = ()) -> Step:
         return {
@@ -57,6 +58,7 @@ class _Guess:
             "parts": ["torch"] if module.partition(".")[0] in WITH_TORCH else [],
             "variables": dict(self._variables),
             "unsure": sorted(self._unsure),
+            "is_seeded": self._is_seeded,
             "sources": dict(self._sources),
             "path": [[self._home], []],
             "cwd": os.getcwd(),
@@ -126,6 +128,7 @@ class _Guess:
                 self._variables[name] = value
             case _:
                 self._unsure |= variables
+                self._is_seeded |= is_own and may_seed(lines)
                 for node in ast.walk(statement):
                     self._unsure |= self._set_by.get(_called(node), set())
                     if is_own and _meddles(node):

@@ -117,8 +117,8 @@ class SubmitSpec(Spec):
             raise LaunchError(f"--nodes is {self.nodes}, fewer than {self.spelled('nnodes')}")
         if self.gpus_per_node and "gpu" in (self.gres or ""):
             raise LaunchError("--gpus_per_node and --gres both ask for GPUs; drop one")
-        if self.spare_nodes and not (self.restarts and (self.nodes or 1) > 1):
-            raise LaunchError("--spare_nodes needs --max_restarts, and --nodes of 2 or more")
+        if self.spare_nodes and not self.restarts:
+            raise LaunchError("--spare_nodes needs --max_restarts; add it")
         if self.wait and (self.script_only or self.dry_run):
             raise LaunchError("--wait has nothing to wait for, as nothing is submitted; drop it")
         for option in self.sbatch_arg:

@@ -40,7 +40,10 @@ class AgentState:
             case do.Prepare():
                 self.prepare = order.command
             case do.Start():
-                self.start, self.heartbeat = order.command, self.heartbeat._replace(waiting_for="")
+                self.start, self.heartbeat = (
+                    order.command,
+                    order.command.heartbeat or self.heartbeat,
+                )
             case do.Stop():
                 self.stop = order.command
             case MayLeave():

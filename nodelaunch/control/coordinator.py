@@ -330,8 +330,7 @@ class Coordinator:
 
     def _on_tick(self) -> None:
         roster, rendezvous, attempt = self._roster, self._rendezvous, self._attempt
-        is_replaceable = self._leases.is_replaceable = bool(roster.usable(len(roster.fit()) - 1))
-        lease = self._leases.lease
+        lease = self._renew_lease()
         end = self.finish or self._ending
         is_failing = end.cause if end else attempt and self._is_final(attempt)
         self._count_silence(rendezvous.lost_after if is_failing else lease)
@@ -344,8 +343,7 @@ class Coordinator:
         for command in filter(None, [*self._ledger.standing, self._standing]):
             self._send(command)
         # Last, or an agent could learn of a new attempt before it has the old one's cause.
-        lost = roster.lost_node_ranks()
-        self._send(do.Heartbeat(bool(attempt), lease, waiting_for, lost, is_replaceable))
+        self._send(self._heartbeat(waiting_for))
         self._watch.tick(self._now)
         self._steering.tick()
         if attempt and not attempt.cause:
@@ -362,6 +360,16 @@ class Coordinator:
                 self._send(self._standing)
         elif attempt and not attempt.cause and len(attempt.running) == len(attempt.members):
             self._grow(attempt)
+
+    def _renew_lease(self) -> float:
+        self._leases.is_replaceable = bool(self._roster.usable(len(self._roster.fit()) - 1))
+        return self._leases.lease
+
+    def _heartbeat(self, waiting_for: str = "") -> do.Heartbeat:
+        leases, lost = self._leases, self._roster.lost_node_ranks()
+        return do.Heartbeat(
+            bool(self._attempt), leases.lease, waiting_for, lost, leases.is_replaceable
+        )
 
     def _shortage(self) -> str:
         fit, least = (
@@ -439,10 +447,11 @@ class Coordinator:
         self._chronicle.begin(self._attempt, self._number, self._budget.left(self._now))
         baseline = self._ledger.begin(members, self._epoch + self._now)
         self._save()
+        self._renew_lease()
+        heartbeat = self._heartbeat()
         for agent, place in self._roster.place(members).items():
-            start = do.Start(
-                self._budget.restarts, place if self._rendezvous.assigns_ranks else None, baseline
-            )
+            given = place if self._rendezvous.assigns_ranks else None
+            start = do.Start(self._budget.restarts, given, baseline, heartbeat)
             self._unstarted[agent] = start
             self._send(start, agent)
 

@@ -47,6 +47,7 @@ class Start(NamedTuple):
     restarts: int
     place: Place | None  # None: as the agent's flags say
     baseline: Baseline = Baseline()
+    heartbeat: Heartbeat | None = None  # so that no rank runs under an outdated lease
 
 
 class Stop(NamedTuple):

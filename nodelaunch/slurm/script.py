@@ -161,7 +161,7 @@ def render(
     else:
         nodes = int(resources["nodes"] or 1)
         steps = [f"train {training_step(spec, site, nodes)}"]
-    images = filter(None, (spec.container, *(role.container for role in roles)))
+    images = [*filter(None, (spec.container, *(role.container for role in roles)))]
     warning = spec.warning_signal or "USR1"
     other = "USR2" if warning == "USR1" else "USR1"
     patience = max(spec.warning_time - spec.grace - 10, spec.warning_time / 4)
@@ -189,7 +189,7 @@ def render(
         + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning} '
         + f"{WARNING_TIME}={spec.warning_time} {REQUEUES}={spec.requeue or ''}\n"
         + f'export {JOB_IDENTITY}="$nl_job $nl_attempts "{shlex.quote(job_name(spec))}\n',
-        f"(umask 077 && mkdir -p {shlex.quote(site.container_home)})\n" if any(images) else "",
+        f"(umask 077 && mkdir -p {shlex.quote(site.container_home)})\n" if images else "",
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
         f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",
         "".join(f"step {step}\n" for step in steps),

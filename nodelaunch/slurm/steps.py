@@ -76,7 +76,7 @@ def quote(word: str) -> str:
 def training_step(spec: SubmitSpec, site: Site, nodes: int) -> str:
     agent = spec.narrow(Spec).replace(dry_run=None, json=None, no_defaults=None)
     if spec.spare_nodes and not spec.nnodes:
-        agent = agent.replace(nnodes=spec.nodes)
+        agent = agent.replace(nnodes=spec.nodes or 1)
     has_gpus = bool(spec.gpus)
     if agent.is_torchrun and has_gpus and not spec.nproc_per_node:
         agent = agent.replace(nproc_per_node="gpu")

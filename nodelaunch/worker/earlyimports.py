@@ -116,6 +116,7 @@ class EarlyImports:
         had_gpu, count = process.has_opened_gpu(), len(self._loaded)
         self._reads.discard(ALL)
         try:
+            streams = _random_streams() if self.steps[-1]["is_seeded"] else {}
             __import__(module, fromlist=names)
         except _LeftOut:
             return
@@ -130,6 +131,8 @@ class EarlyImports:
             self._check_gpu(module)
             if not had_gpu and (name := self._unsure_native()):
                 self._leave_out([], f"{module} starts CUDA, and the script computes {name}")
+        if streams and not streams.items() <= _random_streams().items():
+            self._leave_out([], f"{module} draws random numbers, after the script may have seeded")
         if process.children():
             self._leave_out([], f"{module} starts a process")
             self._leave()
@@ -212,6 +215,17 @@ def _modules_in(error: BaseException) -> list[str]:
             found.append(str(at.tb_frame.f_globals.get("__name__")))
         at = at.tb_next
     return found
+
+
+def _random_streams() -> dict[str, object]:
+    """The state of each global one that there is."""
+    __import__("random")  # nearly every known library would
+    streams: dict[str, object] = {"random": sys.modules["random"].getstate()}
+    if numpy := sys.modules.get("numpy.random"):
+        streams["numpy"] = numpy.get_state()[1].tobytes(), numpy.get_state()[2]
+    if torch := sys.modules.get("torch"):
+        streams["torch"] = tuple(torch.default_generator.get_state().tolist())
+    return streams
 
 
 def _library_folders() -> list[str]:

@@ -8,6 +8,7 @@ known library from outside the import of any other:
     parts      the modules of known libraries that were imported in turn
     variables  those that the script had set by then, or removed (None)
     unsure     those of them that may have another value in the next attempt
+    is_seeded  whether the script may have seeded a global random stream by then
     sources    the script's files that are new since the last step, each with its settings
     path       the entries of sys.path before and after the interpreter's own
     cwd
@@ -24,12 +25,12 @@ import sys
 
 from .libraries import is_installed, is_known
 from .process import private_memory, read
-from .settings import read_settings, set_under_a_condition, sets_literally
+from .settings import may_seed, read_settings, set_under_a_condition, sets_literally
 from .watching import contents
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Sequence
+    from collections.abc import Callable, Iterable, Iterator, Sequence
     from types import FrameType
     from typing import Any
 
@@ -50,7 +51,7 @@ class ImportRecorder:
         self._own: set[str] = set()  # the names of the script's modules
         self._lines: dict[str, list[str]] = {}  # by file
         self._memory = 0  # at the start of the latest step
-        self._is_done = False
+        self._is_seeded = self._is_done = False
 
     def start(self, steps: Sequence[Step] = ()) -> None:
         """`steps` were taken before this process was a rank."""
@@ -96,7 +97,8 @@ class ImportRecorder:
             self._note(part=module, memory=private_memory() - self._memory)
             return
         sources = {file: read_settings(file) for file in self._find_new_sources()}
-        obstacle = self._look_at_statement(frame)
+        is_statement = self._look_at_statement(frame, sources)
+        obstacle = _find_patch(self._own) if is_statement else ""
         first = next((n for n, entry in enumerate(sys.path) if entry in self._path), 0)
         added = [
             [entry for entry in part if isinstance(entry, str) and entry not in self._path]
@@ -104,6 +106,7 @@ class ImportRecorder:
         ]
         step = {"module": module, "parts": [], "memory": 0, "obstacle": obstacle}
         step |= {"variables": self._variables, "unsure": sorted(self._unsure)}
+        step |= {"is_seeded": self._is_seeded or not is_statement}
         self._note(step={**step, "sources": sources, "path": added, "cwd": os.getcwd()})
         self._memory, self._is_done = private_memory(), bool(obstacle)
 
@@ -127,16 +130,21 @@ class ImportRecorder:
                 self._own.add(name)
                 yield os.path.abspath(file)
 
-    def _look_at_statement(self, frame: FrameType) -> str:
-        """If an import statement of the script is under way: the step's obstacle, if any."""
+    def _look_at_statement(self, frame: FrameType, new_files: Iterable[str]) -> bool:
+        """Whether an import statement of the script is under way, and not a lazy import."""
         is_statement = False
+        for file in new_files:
+            top_level = (line for line in read(file).split("\n") if not line[:1].isspace())
+            is_running = any(each.f_globals.get("__file__") == file for each in _outward(frame))
+            self._is_seeded |= not is_running and may_seed(top_level)
         for each in _outward(frame):
             if each.f_globals.get("__name__") in self._own:
                 lines = self._source(each)[each.f_code.co_firstlineno - 1 : each.f_lineno]
                 if lines and "import " in lines[-1]:
                     is_statement = True
                     self._unsure |= set_under_a_condition(lines[:-1], lines[-1])
-        return _find_patch(self._own) if is_statement else ""
+                    self._is_seeded |= may_seed(lines) or each.f_code.co_name != "<module>"
+        return is_statement
 
     def _source(self, frame: FrameType) -> list[str]:
         if (file := frame.f_code.co_filename) not in self._lines:

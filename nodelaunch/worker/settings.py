@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from .process import read
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
 _MARKS = ("environ", "putenv", "dotenv", "sys.path", "sys.modules", "chdir")
 _CHANGES = ("]=", ".setdefault(", ".update(", ".pop(", "delos.")
 _PADDING = dict.fromkeys(map(ord, " \t\"'"))
@@ -13,6 +17,11 @@ _SEPARATORS = {code: " " for code in range(128) if not (chr(code).isalnum() or c
 def read_settings(file: str) -> list[str]:
     """An edit that leaves these lines alone does not matter to a library's import."""
     return [line for line in read(file).splitlines() if any(mark in line for mark in _MARKS)]
+
+
+def may_seed(lines: Iterable[str]) -> bool:
+    calls = (line.partition("#")[0] for line in lines if "(" in line and "import " not in line)
+    return any("seed" in call and not call.lstrip().startswith("def ") for call in calls)
 
 
 def sets_literally(line: str, name: str, value: str) -> bool:

@@ -12,6 +12,7 @@ from harness import ROOT
 from warm import FAILS_ONCE, await_standbys, install, restart
 
 READS = "SEEN = os.environ.get('KNOB')"
+DRAWS = "import random; SEEN = random.randrange(1000)"
 RESULT = FAILS_ONCE + "print(trl.EARLY, peft.EARLY, peft.SEEN)"
 
 
@@ -38,6 +39,7 @@ def promoted(box, library, source, *flags):
         ("SEEN = os.getcwd()", "os.chdir('/tmp'); import peft", "/tmp"),
         ("SEEN = 'more' in sys.path", "sys.path.append('more'); import peft", "True"),
         ("SEEN = 0", "sys.path.append(['no path']); import peft", "0"),
+        (f"{DRAWS} < 1000", "import peft\nimport random; random.seed(1)", "True"),
         ("SEEN = 0", "def lazy():\n global peft\n import peft\nlazy()", "0"),
     ],
 )
@@ -70,6 +72,7 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
             "10",
             "mine is your own code",
         ),
+        (DRAWS, "import random; random.seed(1)", "137", "draws random numbers"),
         ("import subprocess as s; SEEN = bool(s.Popen(['sleep', '200']))", "", "True", "a process"),
         ("import trl; SEEN = trl.LIST.pop()", "trl.LIST.append(3)", "3", "raises IndexError"),
     ],

@@ -64,7 +64,7 @@ def test_closing_report_has_the_first_error_too(box):
     job = box.launch(1, "raise EOFError('half') if ATTEMPT else MemoryError", "--max_restarts=2")
     assert job.wait() == 1
     first, last = job.err.rpartition("3 attempts")[2].split("nodelaunch: first failure")
-    assert first.endswith("    MemoryError\n") and last.endswith("EOFError: half\n")
+    assert "    MemoryError\n" in first and last.endswith("EOFError: half\n")
 
 
 @pytest.mark.parametrize("flags", [[], ["--standalone"], ["--nproc_per_node=1", "-m"]])
@@ -107,7 +107,7 @@ def test_record_with_a_number_that_is_no_time_is_passed_over(box, number):
     damaged = [re.sub(r'"time": ?[\d.]+', f'"time": {number}', line) for line in lines]
     assert not set(damaged) & set(lines)
     path.write_text("".join([*lines[:-1], *damaged, lines[-1]]))
-    assert box.run("report", "logs").out == whole
+    assert box.run("report", "logs").out == f"{whole}  4 lines of the record could not be read\n"
 
 
 SAVES_LATER = """

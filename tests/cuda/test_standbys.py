@@ -65,11 +65,12 @@ def test_module_that_takes_gpu_memory_is_left_out_and_the_rest_is_warm(box):
     assert job.out == "True False\n" and "peft.eager takes GPU memory" in job.err
 
 
+# Not Python's random stream: Lightning draws from it, through rich, and standbys allow for that.
 STATE = """
-import json, logging, os, random, signal, sys, numpy, psutil, torch
+import json, logging, os, signal, sys, numpy, psutil, torch
 def state():
     handlers = [str(signal.getsignal(s)) for s in (2, 10, 12, 15)]
-    seeds = random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    seeds = numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
     root = logging.root.level, len(logging.root.handlers)
     held = torch._C._cuda_hasPrimaryContext(0), psutil.Process().children(), os.listdir()
     return {"handlers": handlers, "seeds": seeds, "logger": root, "held": held, "argv": sys.argv}

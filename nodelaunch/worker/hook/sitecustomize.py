@@ -31,6 +31,11 @@ def _import(name: str) -> "Any":
     """The package gets a private name, as the script may import another version of nodelaunch."""
     package = sys.modules.setdefault("_nodelaunch", type(sys)("_nodelaunch"))
     package.__path__ = [os.path.dirname(_HERE)]
+    # The installed package may have changed while this process was a standby.
+    state = os.environ.get("NODELAUNCH_RANK_STATE")
+    if state and os.path.exists(state + ".package"):
+        with open(state + ".package") as file:
+            package.__path__ = [file.read() + "/nodelaunch/worker"]
     return __import__(f"_nodelaunch.{name}", fromlist=[name])
 
 
