@@ -61,7 +61,7 @@ class Coordinator:
         self._bad_nodes = bad = BadNodes(summary.blame)
         self._roster = roster = Roster(spec, rendezvous, bad.dropped, self._now)
         self._watch = Watch(spec, roster, bad, term, self._epoch, summary.patience)
-        self._leases = Leases(spec, rendezvous, self._now, summary.fenced_at)
+        self._leases = Leases(spec, rendezvous, self._now, summary.dead_by)
         self._steering = Steering(roster, bad, self._watch)
         self._chronicle = Chronicle(roster, self._epoch, summary.attempt, summary.has_ended)
         self._last_cause, self._status_due = summary.last_cause, 0.0
@@ -154,6 +154,8 @@ class Coordinator:
             self._send(do.Refuse(self._refused[agent]), agent)
         if agent not in roster.silence:
             return
+        if isinstance(event, on.Stopped | on.Ready | on.Unfit | on.Exited):
+            self._leases.on_stopped(agent)
         match event:
             case on.Beat() | on.Collected() | on.Examined() | on.StacksAsked():
                 self._watch.on_report(agent, event, self._now)
@@ -430,7 +432,7 @@ class Coordinator:
         self._why_same_nodes = ""
         if holders := ledger.holders_to_keep(members):
             members, self._why_same_nodes = list(holders), "other nodes could not get its state"
-        if roster.are_ready(members) and self._now >= self._leases.fenced_at:
+        if roster.are_ready(members) and self._leases.are_over(self._now):
             self._start(members)
 
     def _let_leave(self, agents: Iterable[str]) -> None:
@@ -573,7 +575,7 @@ class Coordinator:
             history=self._ledger.history,
             blame=self._bad_nodes.saved,
             patience=self._watch.hangs.patience,
-            fenced_at=self._leases.fenced_at,
+            dead_by=tuple(self._leases.dead_by.items()),
             last_cause=self._last_cause,
             setback=self._setback,
             has_ended=self._chronicle.has_ended,

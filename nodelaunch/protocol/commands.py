@@ -171,7 +171,7 @@ class Summary(NamedTuple):
     history: SnapshotHistory = SnapshotHistory()
     blame: Blame = Blame()
     patience: Patience = Patience()
-    fenced_at: float = 0.0
+    dead_by: tuple[tuple[str, float], ...] = ()  # lost agents, each with when its ranks are
     last_cause: str = ""
     setback: Setback | None = None
     has_ended: bool = False  # as far as the job record goes

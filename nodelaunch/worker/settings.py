@@ -20,8 +20,9 @@ def read_settings(file: str) -> list[str]:
 
 
 def may_seed(lines: Iterable[str]) -> bool:
-    calls = (line.partition("#")[0] for line in lines if "(" in line and "import " not in line)
-    return any("seed" in call and not call.lstrip().startswith("def ") for call in calls)
+    statements = (each.strip() for line in lines for each in line.partition("#")[0].split(";"))
+    calls = (each for each in statements if not each.startswith(("import ", "from ", "def ")))
+    return any("seed" in call and "(" in call for call in calls)
 
 
 def sets_literally(line: str, name: str, value: str) -> bool:

@@ -1,6 +1,7 @@
 """A healthy job that is easily taken for a sick one. `awkward_job.py KIND SEED` prints its weights.
 
-It has no torch.optim, whose import would double the benchmark's time.
+The seed sets its timing, and its last digit the kind and the data. So the weights depend on that
+digit alone. It has no torch.optim, whose import would double the benchmark's time.
 """
 
 from __future__ import annotations
@@ -12,6 +13,14 @@ import sys
 import time
 from pathlib import Path
 
+KIND, SEED = sys.argv[1], int(sys.argv[2])
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+if KIND == "outage" and RANK == SEED // 10 % SIZE:
+    if not (began := Path("began")).exists():
+        began.touch()
+    if time.time() < began.stat().st_mtime + random.Random(SEED).uniform(3, 20):
+        raise ConnectionRefusedError(111, "Connection refused")
+
 gc.disable()  # a third of what it costs to import torch
 
 import torch  # noqa: E402
@@ -19,19 +28,18 @@ import torch.distributed as dist  # noqa: E402
 
 import nodelaunch  # noqa: E402
 
-KIND, SEED = sys.argv[1], int(sys.argv[2])
-RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 job = random.Random(SEED)
 BEATS, PRINTS = job.random() < 0.6, job.random() < 0.5
 STEP_TIME = job.uniform(0.05, 0.2)
 # One in five is longer than the 120 s after which --hang_timeout auto would stop idle ranks.
 PAUSE = 125 if job.random() < 0.2 else job.uniform(3, 12)
+LEARNS_FOR = 10  # steps; how many follow depends on the timing
 
 
 def end_step(step: int, model: torch.nn.Module) -> None:
     with torch.no_grad():
         for weight in model.parameters():
-            if weight.grad is not None:
+            if weight.grad is not None and step < LEARNS_FOR:
                 weight.sub_(0.01 * weight.grad)
     model.zero_grad()
     if BEATS:
@@ -63,7 +71,7 @@ def pipeline(model: torch.nn.Module) -> torch.nn.Module:
     """One stage has twice the layers, for long enough to be named and dropped."""
     from torch.distributed import pipelining
 
-    layers = 4 if job.randrange(SIZE) == RANK else 2
+    layers = 4 if RANK == SIZE - 1 else 2
     model = torch.nn.Sequential(*(Layer(32, 32) for _ in range(layers)))
     example = torch.zeros(2, 32, requires_grad=True)
     stage = pipelining.PipelineStage(model, RANK, SIZE, torch.device("cpu"), example, example)
@@ -121,11 +129,7 @@ def checkpoint(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def outage(model: torch.nn.Module) -> torch.nn.Module:
-    failures, marks = job.randint(2, 6), Path("failures")
-    if RANK == SEED % SIZE and (not marks.exists() or len(marks.read_text()) < failures):
-        with marks.open("a") as file:
-            file.write("x")
-        raise ConnectionRefusedError(111, "Connection refused")
+    """The top of this file has failed for as long as a server was away."""
     train(model, range(5))
     return model
 
@@ -137,7 +141,7 @@ def project(model: torch.nn.Module) -> torch.nn.Module:
     scratch.touch()
     if installed.NEWEST:
         model.load_state_dict(torch.load(installed.NEWEST))
-    train(model, range(int(min(PAUSE, 12) / STEP_TIME)))
+    train(model, range(LEARNS_FOR + int(min(PAUSE, 12) / STEP_TIME)))
     assert scratch.exists()
     if not installed.NEWEST:
         if RANK == 0:
@@ -149,7 +153,7 @@ def project(model: torch.nn.Module) -> torch.nn.Module:
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    torch.manual_seed(SEED)
+    torch.manual_seed(SEED % 10)
     trained = globals()[KIND](torch.nn.Linear(32, 32))
     total = sum(weight.double().sum().item() for weight in trained.parameters())
     dist.barrier()

@@ -83,6 +83,16 @@ def test_outages_of_the_store_ban_nobody_and_use_no_restart():
         assert job.members(attempt + 1) == "abc" and job.last(do.Start).restarts == 0
 
 
+def test_replacement_waits_until_the_lost_nodes_lease_has_surely_ended():
+    job = Job("abc", nnodes=2, max_restarts=1)
+    assert job.last(do.Start).heartbeat[1:] == (5, "", (), True)
+    job.wait(1, alive="abc"), job.wait(5, alive="ac")
+    job.report("a", on.Stopped(0)), job.report("ac", on.Ready(1))
+    assert job.last(do.Prepare) and not job.members(1)
+    job.wait(2, alive="ac")
+    assert job.members(1) == "ac"
+
+
 def test_node_that_keeps_dropping_out_is_kept_out():
     job = Job("abc", is_open=True, nnodes="2:3", max_node_drops=1)
     job.wait(6, alive="ab")
