@@ -3,6 +3,8 @@
 The names in `__all__` are the whole public API. Every other submodule is private.
 """
 
+import os
+
 TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
 if TYPE_CHECKING:
     from nodelaunch import snapshot
@@ -52,3 +54,9 @@ if not TYPE_CHECKING:
             __import__(f"nodelaunch.{_HOMES[name]}", fromlist=[name]), name
         )
         return value
+
+
+if "NODELAUNCH_RANK_STATE" in os.environ:
+    from nodelaunch.system.keptpackage import keep_package
+
+    keep_package()  # a rank's first heartbeat or save may come hours from now

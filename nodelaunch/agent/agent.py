@@ -267,7 +267,8 @@ class Agent:
     def _grace(self) -> float:
         """Before a restart it is short, as the surviving ranks are mostly stuck in a collective."""
         state, spec = self.state, self._job.spec
-        if self._signals.stop and not (self._link.is_broken and state.heartbeat.is_replaceable):
+        is_out_of_reach = self._link.is_broken or state.is_cut_off
+        if self._signals.stop and not (is_out_of_reach and state.heartbeat.is_replaceable):
             return spec.grace
         if state.attempt > self._done_with:
             return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from nodelaunch.agent.job import NodeJob
@@ -15,6 +16,7 @@ from nodelaunch.protocol.evidence import Progress, Sample, Stack
 from nodelaunch.protocol.operating import RankState, Work
 from nodelaunch.report.blame import lost_peer
 from nodelaunch.report.outcome import Outcome, describe_exit
+from nodelaunch.report.places import waits_for_peers
 from nodelaunch.runtime.runtime import Runtime
 
 _BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
@@ -30,6 +32,7 @@ class ProgressMeter:
         self._job, self._runtime, self.attempt, self._ranks = job, runtime, attempt, ranks
         self._excused_at = self._busy_at = time.monotonic()  # no silence before the first counts
         self._progress_at, self._was_debugging = 0.0, False
+        self._seen_waiting = defaultdict[int, float](float)  # by rank: when its stack said so
         self._cpu: dict[int, tuple[float, float]] = {}  # by rank: when it was read, and its total
 
     def read(self) -> Progress | None:
@@ -50,7 +53,10 @@ class ProgressMeter:
         if spec.learns_timeout:  # NCCL spins while it waits
             self._note_load([r for r in live if not (r in waits and self._job.machine.gpus)], now)
         # A rank that waits for others is not late. Whether they are getting on, quiet_for tells.
-        in_step = {r: max(samples[r].waited_at, samples[r].finished_at) for r in live}
+        in_step = {
+            r: max(samples[r].waited_at, samples[r].finished_at, self._seen_waiting[r.plan.rank])
+            for r in live
+        }
         silences = {r.plan.rank: now - max(beats[r], in_step[r], since) for r in live if beats[r]}
         late = {r: s for r, s in silences.items() if s >= (spec.hang_timeout or math.inf)}
         return Progress(
@@ -140,6 +146,8 @@ class ProgressMeter:
             if is_debugging or self._was_debugging:  # nothing tells when it left the debugger
                 self._excused_at = time.monotonic()
             self._was_debugging = is_debugging
+            for stack in filter(waits_for_peers, stacks or ()):  # before any group, nothing samples
+                self._seen_waiting[stack.rank] = time.monotonic()
             then(tuple(stacks or ()))
 
         in_background(self._runtime.tree, take, on_taken)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from nodelaunch.protocol.events import Examined
-from nodelaunch.protocol.evidence import Progress
+from nodelaunch.protocol.evidence import Call, Progress
 
 _RATIO = 1.5
 _MARGIN = 0.2  # of the time. A share is sampled, and good to about 0.04
@@ -109,7 +109,13 @@ class StragglerPolicy:
                 group
                 for group in groups
                 if 2 < len(group.ranks) < len(self._lines)
-                and any(call.number and call.elements >= _BULK for call in group.calls)
+                and not group.has_transfers
+                and any(map(_is_of_replicas, group.calls))
             )
         faster = {rank for group in groups for rank in group.ranks} - self._slow_since.keys()
         return any(self._works_at(event.rank, self._lines.get(rank, ())) for rank in faster)
+
+
+def _is_of_replicas(call: Call) -> bool:
+    kinds = ("allreduce", "reducescatter", "allgather")
+    return call.elements >= _BULK and call.name.replace("_", "").startswith(kinds)

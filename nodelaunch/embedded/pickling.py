@@ -9,6 +9,7 @@ import operator
 import os
 import pickle
 import sys
+from multiprocessing.connection import Connection
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
@@ -19,7 +20,7 @@ class ByName(pickle.Pickler):
     """As multiprocessing does, for ranks that run the caller's script again."""
 
     def reducer_override(self, value: object) -> Any:
-        return _reduce_shared(value) or NotImplemented
+        return _reduce_live(value) or NotImplemented
 
 
 class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
@@ -38,17 +39,19 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
                     return importlib.import_module, (name,)
         if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
             self.defined.setdefault(value.__qualname__, value)
-        return _reduce_shared(value) or super().reducer_override(value)
+        return _reduce_live(value) or super().reducer_override(value)
 
 
-def _reduce_shared(value: Any) -> tuple[object, ...] | None:
+def _reduce_live(value: Any) -> tuple[object, ...] | None:
     """A tensor in shared memory stays shared: the ranks map the file that this process holds."""
+    if isinstance(value, Connection):  # or only its descriptor's number would travel
+        raise RuntimeError("a Pipe's end can only be shared through inheritance")
     if not hasattr(torch := sys.modules.get("torch"), "UntypedStorage") or not torch:
         return None
     if isinstance(value, torch.TypedStorage):
         storage = value._untyped_storage
         typed = {"wrap_storage": storage, "dtype": value.dtype, "_internal": True}
-        is_shared = _reduce_shared(storage)
+        is_shared = _reduce_live(storage)
         return (functools.partial(torch.TypedStorage, **typed), ()) if is_shared else None
     is_on_cpu = isinstance(value, torch.UntypedStorage) and value.device.type == "cpu"
     if not (is_on_cpu and value.is_shared() and value.nbytes()):

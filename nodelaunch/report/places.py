@@ -6,11 +6,17 @@ from collections.abc import Collection, Sequence
 
 from nodelaunch.protocol.evidence import Frame, Stack
 
+_WAITING_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
+
 
 def collective_of(stack: Stack) -> str | None:
     if stack.frames and stack.frames[0].file.endswith("/torch/distributed/distributed_c10d.py"):
         return stack.frames[0].function
     return None
+
+
+def waits_for_peers(stack: Stack) -> bool:
+    return any(frame.file.endswith(_WAITING_FILES) for frame in stack.frames[:1])
 
 
 def own_frame(frames: Sequence[Frame]) -> Frame | None:

@@ -6,16 +6,11 @@
 from __future__ import annotations
 
 import operator
-import os
 from typing import Any
 
 from nodelaunch.snapshot.client import connect
-from nodelaunch.system.keptpackage import keep_package
 
 __all__ = ["load", "save"]
-
-if "NODELAUNCH_RANK_STATE" in os.environ:
-    keep_package()  # the first save may come hours from now, and imports more
 
 
 def save(step: int, state: object, *, replicated: bool = False) -> None:

@@ -9,8 +9,6 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
-from nodelaunch.system.kernel import nameless_file
-
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _HOME = os.path.dirname(_PACKAGE)
 _kept: dict[str, tuple[object, bytes]] = {}  # by path: each file's stamp and content
@@ -40,6 +38,8 @@ def is_installed_one(home: str) -> bool:
 def _archive() -> str:
     """A zip file with no name, which no cleaner of /tmp can remove."""
     import zipfile
+
+    from nodelaunch.system.kernel import nameless_file
 
     fd = nameless_file()
     with open(fd, "wb", closefd=False) as file, zipfile.ZipFile(file, "w") as archive:

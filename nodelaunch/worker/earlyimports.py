@@ -68,7 +68,9 @@ class EarlyImports:
             self._path = list(sys.path)
             self._import(step["module"], step.get("names", ()))
             for part in step["parts"] if self._is_left_out() else ():
-                if part not in sys.modules:
+                if isinstance(part, dict):
+                    process.set_variables(part)
+                elif part not in sys.modules:
                     self._import(part)
         for undo in undoings:
             undo()
@@ -162,10 +164,12 @@ class EarlyImports:
         if is_native(spec) and (name := self._unsure_native()):
             self._break_off(f"{spec.name} may read {name}, which the script computes")
         self._stamps[spec.origin] = _stamp(spec.origin)
+        if spec.name.partition(".")[0] in self._origins:  # its package has passed what follows
+            return
+        if not (self.steps[-1].get("is_named") or self._is_libraries(spec.origin)):
+            self._break_off(f"{spec.name} is your own code, in {spec.origin}")
         if "." not in spec.name:
             self._origins[spec.name] = spec.origin
-            if not (self.steps[-1].get("is_named") or self._is_libraries(spec.origin)):
-                self._break_off(f"{spec.name} is your own code, in {spec.origin}")
 
     def _is_libraries(self, file: str) -> bool:
         """Installed, or generated a moment ago in a folder that a library has put on the path."""

@@ -5,7 +5,8 @@ known library from outside the import of any other:
 
     module     its name
     names      only in a spare's guess: those that follow `from module import`
-    parts      the modules of known libraries that were imported in turn
+    parts      the modules of known libraries that were imported in turn, and between them, as
+               dicts, the variables that they set
     variables  those that the script had set by then, or removed (None)
     unsure     those of them that may have another value in the next attempt
     is_seeded  whether the script may have seeded a global random stream by then
@@ -25,7 +26,13 @@ import sys
 
 from .libraries import is_installed, is_known
 from .process import private_memory, read
-from .settings import may_seed, read_settings, set_under_a_condition, sets_literally
+from .settings import (
+    is_under_a_condition,
+    may_seed,
+    read_settings,
+    set_under_a_condition,
+    sets_literally,
+)
 from .watching import contents
 
 TYPE_CHECKING = False
@@ -50,6 +57,7 @@ class ImportRecorder:
         self._seen = set(sys.modules) - {"__main__"}
         self._own: set[str] = set()  # the names of the script's modules
         self._lines: dict[str, list[str]] = {}  # by file
+        self._is_installed: dict[str, bool] = {}  # of the known libraries
         self._memory = 0  # at the start of the latest step
         self._is_seeded = self._is_done = False
 
@@ -93,7 +101,7 @@ class ImportRecorder:
     def _note_import(self, module: str, frame: FrameType) -> None:
         if not any(each.f_code.co_name == "_find_and_load_unlocked" for each in _outward(frame, 3)):
             return  # importlib.util.find_spec only asks whether it is there
-        if _is_within_library(frame):
+        if self._is_within_library(frame):
             self._note(part=module, memory=private_memory() - self._memory)
             return
         sources = {file: read_settings(file) for file in self._find_new_sources()}
@@ -111,22 +119,38 @@ class ImportRecorder:
         self._memory, self._is_done = private_memory(), bool(obstacle)
 
     def _note_variable(self, key: str | bytes, value: str | None, caller: FrameType) -> None:
-        if _is_within_library(caller):  # the standby's own import will do the same
-            return
         name = os.fsdecode(key)
+        if self._is_within_library(caller):
+            self._note(part={name: value}, memory=private_memory() - self._memory)
+            return
         self._variables[name] = value
-        frame = next(f for f in _outward(caller) if f.f_globals.get("__name__") not in _OF_ENVIRON)
-        if value is not None and not is_known(frame.f_globals.get("__name__")):
-            line = "".join(self._source(frame)[frame.f_lineno - 1 : frame.f_lineno])
-            if not sets_literally(line, name, value):
-                self._unsure.add(name)
+        frames = [f for f in _outward(caller) if f.f_globals.get("__name__") not in _OF_ENVIRON]
+        if self._is_of_library(frames[0]):
+            return
+        above = [self._source(f)[: f.f_lineno] for f in frames if _is_scripts(f) or f is frames[0]]
+        is_plain = value is None or sets_literally("".join(above[0][-1:]), name, value)
+        if not is_plain or any(map(is_under_a_condition, above)):
+            self._unsure.add(name)
+
+    def _is_within_library(self, frame: FrameType) -> bool:
+        """Whether the import of a known library is under way."""
+        running = (each for each in _outward(frame) if each.f_code.co_name == "<module>")
+        return any(map(self._is_of_library, running))
+
+    def _is_of_library(self, frame: FrameType) -> bool:
+        """The user's own code may have a known library's name."""
+        top = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if is_known(top) and top not in self._is_installed:
+            self._is_installed[top] = is_installed(frame.f_code.co_filename)
+        return self._is_installed.get(top, False)
 
     def _find_new_sources(self) -> Iterator[str]:
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             file = contents(sys.modules.get(name)).get("__file__")
-            is_library = is_known(name) or name.lstrip("_").partition(".")[0] == "nodelaunch"
-            if isinstance(file, str) and not (is_library or is_installed(file)):
+            is_ours = name.lstrip("_").partition(".")[0] == "nodelaunch"
+            is_library = self._is_installed.get(name.partition(".")[0])
+            if isinstance(file, str) and not (is_ours or is_library or is_installed(file)):
                 self._own.add(name)
                 yield os.path.abspath(file)
 
@@ -138,9 +162,12 @@ class ImportRecorder:
             is_running = any(each.f_globals.get("__file__") == file for each in _outward(frame))
             self._is_seeded |= not is_running and may_seed(top_level)
         for each in _outward(frame):
-            if each.f_globals.get("__name__") in self._own:
+            name, file = each.f_globals.get("__name__"), each.f_code.co_filename
+            if each.f_code.co_name == "<module>" and "-packages/" in file:
+                self._own.add(str(name))  # it may be the user's project, installed
+            if name in self._own:
                 lines = self._source(each)[each.f_code.co_firstlineno - 1 : each.f_lineno]
-                if lines and "import " in lines[-1]:
+                if lines and "import" in lines[-1]:
                     is_statement = True
                     self._unsure |= set_under_a_condition(lines[:-1], lines[-1])
                     self._is_seeded |= may_seed(lines) or each.f_code.co_name != "<module>"
@@ -158,12 +185,8 @@ def _outward(frame: FrameType | None, most: int = -1) -> Iterator[FrameType]:
         frame, most = frame.f_back, most - 1
 
 
-def _is_within_library(frame: FrameType) -> bool:
-    """Whether the import of a known library is under way."""
-    return any(
-        each.f_code.co_name == "<module>" and is_known(each.f_globals.get("__name__"))
-        for each in _outward(frame)
-    )
+def _is_scripts(frame: FrameType) -> bool:
+    return not (frame.f_code.co_filename.startswith("<") or is_installed(frame.f_code.co_filename))
 
 
 def _find_patch(own: set[str]) -> str:
@@ -176,7 +199,7 @@ def _find_patch(own: set[str]) -> str:
     for name, module in list(sys.modules.items()):
         if module is None:
             return f"the script blocks the module {name} before it"
-        if is_known(name) and name.count(".") <= 2:
+        if is_known(name) and name not in own and name.count(".") <= 2:
             for member, value in list(contents(module).items()):
                 if _home_of(value) in own:
                     return f"the script sets {name}.{member} before it"

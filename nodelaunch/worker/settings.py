@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 _MARKS = ("environ", "putenv", "dotenv", "sys.path", "sys.modules", "chdir")
 _CHANGES = ("]=", ".setdefault(", ".update(", ".pop(", "delos.")
+_BRANCHES = ("if ", "if(", "elif ", "else:", "except", "for ", "while ", "case ")
 _PADDING = dict.fromkeys(map(ord, " \t\"'"))
 _SEPARATORS = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
 
@@ -27,8 +28,23 @@ def may_seed(lines: Iterable[str]) -> bool:
 
 def sets_literally(line: str, name: str, value: str) -> bool:
     code = line.partition("#")[0].translate(_PADDING)
-    setting = f"{name}]={value}".translate(_PADDING), f"{name},{value})".translate(_PADDING)
-    return code.endswith(setting)
+    forms = (f"environ[{name}]={value}", f"environ.setdefault({name},{value})")
+    return code.removeprefix("os.") in [form.translate(_PADDING) for form in forms]
+
+
+def is_under_a_condition(lines: list[str]) -> bool:
+    """Whether the last of them may run in one attempt, and not in the next."""
+    depth = _indent(lines[-1]) + 1 if lines else 0
+    for line in reversed(lines):
+        if (code := line.strip()) and not code.startswith("#") and _indent(line) < depth:
+            depth = _indent(line)
+            if code.startswith(_BRANCHES) and not code.startswith("if __name__"):
+                return True
+    return False
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def variables_set_in(line: str) -> set[str]:
@@ -43,6 +59,6 @@ def variables_set_in(line: str) -> set[str]:
 
 def set_under_a_condition(above: list[str], statement: str) -> set[str]:
     """The variables that the lines `above` may set in one attempt, and not in the next."""
-    indent = statement[: len(statement) - len(statement.lstrip())]
+    indent = statement[: _indent(statement)]
     plain = (f"{indent}os.environ", f"{indent}del os.environ")
     return {name for line in above if not line.startswith(plain) for name in variables_set_in(line)}

@@ -56,6 +56,14 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
         (READS, "if ATTEMPT: os.environ['KNOB'] = 'on'", "on", "script computes"),
         (READS, "if not ATTEMPT:\n    os.environ['KNOB'] = 'on'", "None", "script computes"),
         (READS, "ATTEMPT and os.environ.update(KNOB='on')", "on", "script computes"),
+        (
+            READS,
+            "os.environ['KNOB'] = {1: 'b'}.get(ATTEMPT or 'KNOB', 'a')",
+            "b",
+            "script computes",
+        ),
+        (READS, "import helper", "None", "script computes"),
+        ("from trl import VALUE; SEEN = VALUE()", "import patches", "2", "sets trl.VALUE"),
         (READS, "import project", "1", "script computes"),
         ("SEEN = bool(int(os.environ['MASTER_PORT']))", "", "True", "reads MASTER_PORT"),
         ("ENV = dict(os.environ); SEEN = ENV['MASTER_PORT'] > ''", "", "True", "keeps a copy"),
@@ -79,6 +87,8 @@ def test_import_is_early_and_sees_what_the_script_had_done(box, library, source,
 )
 def test_standby_leaves_out_an_import_that_could_differ(box, library, source, seen, why):
     install(box, project="os.environ['KNOB'] = os.environ['TORCHELASTIC_RESTART_COUNT']")
+    install(box, patches="import trl\ntrl.VALUE = lambda: 2\nimport peft")
+    box.write("helper.py", "from probe import *\nif not ATTEMPT:\n\n    os.environ['KNOB'] = 'a'")
     job = promoted(box, library, f"{source}\nimport peft")
     assert job.out == f"True False {seen}\n" and why in job.err
 
@@ -94,10 +104,12 @@ import numpy"""
 
 
 def test_rest_of_a_library_is_warm_when_one_module_cannot_be(box):
-    modules = {"peft/__init__": "", "peft/before": "", "peft/after": "", "trl": ""}
+    modules = {"peft/__init__": "", "peft/before": "", "trl": ""}
+    modules["peft/after"] = "os.environ['SET_BY_TRAINER']"
     modules["peft/bad"] = "os.environ['MASTER_PORT']"
     modules["peft/needs_it"] = "try: from . import bad\nexcept Exception: EARLY = 'without it'"
-    modules["peft/trainer"] = "from . import before, bad, needs_it, after"
+    modules["peft/trainer"] = "from . import before, bad, needs_it\n"
+    modules["peft/trainer"] += "os.environ['SET_BY_TRAINER'] = '1'; from . import after"
     install(box, **modules)
     source = "import peft.trainer, trl" + FAILS_ONCE
     source += "print(*(name for name, m in sys.modules.items() if vars(m).get('EARLY')))"
@@ -148,16 +160,18 @@ def test_edited_files_are_read_afresh(box, file, text, out):
     assert ("a rank starts cold: " in job.err) == ("False" in out)
 
 
-@pytest.mark.parametrize("how", ["path", "link", "beside the script"])
+@pytest.mark.parametrize("how", ["path", "link", "beside the script", "with no __init__"])
 def test_users_own_copy_of_a_known_library_is_the_users_code(box, how):
     install(box, trl="")
-    home = "." if how == "beside the script" else "src"
-    box.write(f"{home}/datasets/__init__.py", "open('marks/imports', 'a').write('x')")
+    home = "src" if how in ("path", "link") else "."
+    box.write(f"{home}/datasets/coco.py", "open('marks/imports', 'a').write('x')")
+    if how != "with no __init__":
+        box.write(f"{home}/datasets/__init__.py", "")
     if how == "link":
         os.symlink(box.path / "src/datasets", box.path / "site-packages/datasets")
     box.env["PYTHONPATH"] += f":{box.path}/src" if how == "path" else ""
     job = box.launch(
-        1, "import datasets, trl" + FAILS_ONCE + "assert trl.EARLY", "--max_restarts=1"
+        1, "import datasets.coco, trl" + FAILS_ONCE + "assert trl.EARLY", "--max_restarts=1"
     )
     await_standbys(job)
     assert box.read("imports") == "x"

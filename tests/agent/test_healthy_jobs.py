@@ -112,8 +112,8 @@ def test_record_with_a_number_that_is_no_time_is_passed_over(box, number):
 
 SAVES_LATER = """
     import nodelaunch
-    from nodelaunch import snapshot
     ready(); await_mark("changed")
+    from nodelaunch import snapshot
     nodelaunch.heartbeat()
     step, _ = snapshot.load() or (0, None)
     print("from", step)

@@ -120,6 +120,12 @@ def test_rank_that_beats_may_keep_the_others_waiting(box, beaten, wait):
     assert job.wait() == 0 and "hang" not in job.err
 
 
+def test_rank_that_beats_may_keep_the_others_waiting_for_the_first_group(box):
+    source = "import nodelaunch; nodelaunch.heartbeat()\n"
+    source += "for _ in range(70 * RANK): time.sleep(0.1); nodelaunch.heartbeat()\n"
+    assert box.launch(2, source + GROUP, *WATCHED, "--hang_timeout=2").wait() == 0
+
+
 def test_without_the_recorder_it_goes_by_stacks_and_says_so(box):
     source = GROUP + "print('started'); idle() if RANK else dist.barrier()"
     job = box.launch(2, source, *WATCHED, env={"TORCH_FR_BUFFER_SIZE": "0"})

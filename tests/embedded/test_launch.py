@@ -1,5 +1,6 @@
 """nodelaunch.launch() runs a function on every rank: from a test, a script and a notebook."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -31,6 +32,11 @@ def test_results_come_back_by_rank(box, capsys):
     assert nodelaunch.launch(scaled, (10,), nproc_per_node=3) == {0: 0, 1: 10, 2: 20}
     assert "hello from 2\n" in capsys.readouterr().out and not box.leftovers()
     assert nodelaunch.launch(sys.exit, nproc_per_node=1) == {0: None}
+
+
+def test_pipe_is_refused_with_advice():
+    with pytest.raises(nodelaunch.LaunchError, match="Manager"):
+        nodelaunch.launch(print, multiprocessing.Pipe())
 
 
 def test_function_may_use_what_it_could_under_spawn(box):

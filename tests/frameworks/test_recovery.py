@@ -46,7 +46,7 @@ def test_killed_rank_recovers_warm_to_the_same_weights(box, name):
     assert re.search("weights .*", job.out)[0] == re.search("weights .*", calm.out)[0]
     assert job.out.count(" step 1\n") <= 2  # once on each rank
     assert events(box, "recovery")[0]["warm_ranks"] == 2
-    assert "stop short" not in job.err and "cold" not in job.err and "early" not in job.err
+    assert "standbys stop" not in job.err and "leave out" not in job.err and "cold" not in job.err
 
 
 FABRIC = """
