@@ -36,7 +36,7 @@ class ImportLog:
             self.steps = record["steps"]
         elif "step" in record:
             self.steps.append(record["step"])
-        elif self.steps:
+        elif "part" in record and self.steps:
             self.steps[-1]["parts"].append(record["part"])
             self.steps[-1]["memory"] = max(record["memory"], 0)
 

@@ -23,6 +23,7 @@ from __future__ import annotations
 import marshal
 import os
 import sys
+import time
 
 from .libraries import is_installed, is_known
 from .process import private_memory, read
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
     Step = dict[str, Any]
 
+_BUSY_EVERY = 0.1
 _OF_ENVIRON = ("os", "collections.abc")
 
 
@@ -58,6 +60,7 @@ class ImportRecorder:
         self._own: set[str] = set()  # the names of the script's modules
         self._lines: dict[str, list[str]] = {}  # by file
         self._is_installed: dict[str, bool] = {}  # of the known libraries
+        self._noted_at = 0.0
         self._memory = 0  # at the start of the latest step
         self._is_seeded = self._is_done = False
 
@@ -83,6 +86,8 @@ class ImportRecorder:
         if is_known(name):
             caller = sys._getframe(1)
             self._guarded(lambda: self._note_import(name, caller))
+        elif time.monotonic() > self._noted_at + _BUSY_EVERY:  # a standby would now slow the start
+            self._guarded(lambda: self._note(busy=True))
 
     def _guarded(self, work: Callable[[], object]) -> None:
         """A script can do things that we cannot follow. They must never fail it."""
@@ -94,6 +99,7 @@ class ImportRecorder:
             self._is_done = True
 
     def _note(self, **record: object) -> None:
+        self._noted_at = time.monotonic()
         # Opened each time: no descriptor is left for a fork or a closerange() to trip over.
         with open(self._log, "ab") as log:
             log.write(marshal.dumps(record, 2))
