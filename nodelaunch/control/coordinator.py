@@ -364,7 +364,7 @@ class Coordinator:
             self._grow(attempt)
 
     def _renew_lease(self) -> float:
-        self._leases.is_replaceable = bool(self._roster.usable(len(self._roster.fit()) - 1))
+        self._leases.is_replaceable = self._roster.may_do_without_one()
         return self._leases.lease
 
     def _heartbeat(self, waiting_for: str = "") -> do.Heartbeat:

@@ -131,6 +131,10 @@ class Roster:
         count = min(count, self._rendezvous.max_nodes) // unit * unit
         return count if count >= self._rendezvous.min_nodes else 0
 
+    def may_do_without_one(self) -> bool:
+        """A spare that is unfit just now counts, as it may step in a moment after a loss."""
+        return bool(self.usable(len(self.agents) - len(self.lost | self.gone) - 1))
+
     def size_without(self, *agents: str) -> int:
         """That the job can have without the dropped agents, and without these."""
         return self.usable(sum(a not in agents and a not in self._dropped for a in self.fit()))
