@@ -72,8 +72,8 @@ class StragglerPolicy:
         even = (rank for rank, share in work.items() if share <= usual + _EVEN)
         self._even_since = {rank: self._even_since.get(rank, now) for rank in even}
         for rank, since in self._even_since.items():
-            if now - since >= _HOLD:
-                self._even_lines[rank] = self._lines.get(rank, ())
+            if now - since >= _HOLD and not slow:
+                self._even_lines.setdefault(rank, self._lines.get(rank, ()))
         held = {rank for rank, since in self._slow_since.items() if now - since >= _HOLD}
         if held - self._told and not self.found:
             ranks = tuple(sorted(slow, key=lambda rank: (rank not in held, -work[rank])))
@@ -89,10 +89,15 @@ class StragglerPolicy:
         ranks = tuple(rank for rank in found.ranks if rank in partners or not partners)
         self._told -= set(found.ranks) - set(ranks)  # each is examined in its turn
         is_awaited = len(partners) != len(ranks)
-        has_slowed = self._works_at(event.rank, self._even_lines.get(event.rank, ()))
+        # Its share also rises when the others run out of work, as they do under DDP's join().
+        faster = self._lines.keys() - self._slow_since.keys()
+        has_slowed = self._works_as_before(event.rank) and any(map(self._works_as_before, faster))
         is_the_nodes = event.is_hardware or has_slowed or self._has_faster_replica(event)
         found = found._replace(ranks=ranks, clues=event.clues, is_the_nodes=is_the_nodes)
         self.found = found if is_awaited else None
+
+    def _works_as_before(self, rank: int) -> bool:
+        return self._works_at(rank, self._even_lines.get(rank, ()))
 
     def _works_at(self, rank: int, lines: Collection[int]) -> bool:
         """Whether the line where it spends most of its time is among these."""

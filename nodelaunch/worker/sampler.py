@@ -27,8 +27,8 @@ _INTERVAL = 0.05
 _MOST_COST = 0.002  # of a core: in a large job a dump lists thousands of ranks
 _STALL = 5.0
 _SLICE, _SLICES = 2.0, 7
-_REMEMBERED = 400  # samples, after which the older ones count half
-_TRANSFER = 0  # in the place of a line
+_REMEMBERED = 200  # samples
+_TRANSFER, _COLLECTIVE = 0, -1  # in the place of a line
 
 
 class Source(Protocol):
@@ -41,7 +41,7 @@ class Sampler:
         self._records, self._state_file = records, state_file
         self._chance = random.Random()  # at a fixed interval it could fall in step with the script
         self._counters, self._share = Counters(), WorkShare()
-        self._places = Counter[int]()
+        self._places = deque[int](maxlen=_REMEMBERED)
         self._finished, self._has_stalled = 0, False
         self._finished_at = self._waiting_since = self._waited_at = 0.0
 
@@ -70,18 +70,14 @@ class Sampler:
         is_waiting = is_in_collective or _is_in_send_or_receive(frame)
         if is_waiting:
             self._waited_at = now
-        if not is_in_collective:
-            self._count(_TRANSFER if is_waiting else _line_of(frame))
+        place = _TRANSFER if is_waiting else _line_of(frame)
+        self._places.append(_COLLECTIVE if is_in_collective else place)
+        places = Counter(place for place in self._places if place != _COLLECTIVE)
         work = self._share.add(now, is_waiting, has_moved)
-        lines = [line for line, _ in self._places.most_common(4) if line != _TRANSFER]
-        transfers = self._places[_TRANSFER] / max(self._places.total(), 1)
+        lines = [line for line, _ in places.most_common(4) if line != _TRANSFER]
+        transfers = places[_TRANSFER] / max(places.total(), 1)
         times = self._finished_at, self._waiting_since
         self._write(finished, *times, work, now, self._waited_at, transfers, *[*lines, 0, 0, 0][:3])
-
-    def _count(self, place: int) -> None:
-        self._places[place] += 1
-        if self._places.total() > _REMEMBERED:
-            self._places = +Counter({key: count // 2 for key, count in self._places.items()})
 
     def _write(self, *sample: float) -> None:
         # Opened each time: no descriptor is left for a closerange() to trip over.

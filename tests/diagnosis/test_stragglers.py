@@ -87,8 +87,21 @@ CHORES = SLOW_HOST.replace(
 )
 
 
+JOINS = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    with model.join():
+        for step in range(10**6 if RANK == 1 else 30):
+            time.sleep(0.1)
+            model(torch.ones(2)).sum().backward()
+            if os.path.exists(MARKS + "/done"): break
+    dist.destroy_process_group()
+"""
+
+
 @pytest.mark.parametrize(
-    ("source", "rank"), [(HEAVY_STAGE, 2), (CHORES, 0)], ids=["stage", "chores"]
+    ("source", "rank"), [(HEAVY_STAGE, 2), (CHORES, 0), (JOINS, 1)], ids=["stage", "chores", "join"]
 )
 @pytest.mark.slow
 def test_rank_with_more_work_keeps_its_node(box, source, rank):
@@ -124,6 +137,16 @@ def test_what_counts_against_a_node(slow_from, line, is_pipeline, ranks, is_hard
         policy.observe([report], now)
     policy.note_examined(Examined(5, (), (WORLD._replace(spans=(ranks,)),), is_hardware))
     assert policy.found.is_the_nodes == is_the_nodes
+
+
+def test_rank_whose_peers_have_run_out_of_work_has_not_become_slower():
+    policy = StragglerPolicy()
+    for now in range(50):
+        work, line = 0.9 if now < 35 else 0.05, 7 if now < 32 else 5
+        lines = ((0, (7,)), (1, (line,)))
+        policy.observe([Progress(0, 0, 0, True, work=((0, 0.9), (1, work)), lines=lines)], now)
+    policy.note_examined(Examined(0, (), (WORLD._replace(spans=((0, 2, 1),)),)))
+    assert policy.found.ranks == (0,) and not policy.found.is_the_nodes
 
 
 def named(shares_by_second):
