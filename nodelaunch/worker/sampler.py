@@ -27,8 +27,8 @@ _INTERVAL = 0.05
 _MOST_COST = 0.002  # of a core: in a large job a dump lists thousands of ranks
 _STALL = 5.0
 _SLICE, _SLICES = 2.0, 7
-_REMEMBERED = 200  # samples
-_TRANSFER, _COLLECTIVE = 0, -1  # in the place of a line
+_REMEMBERED = 10.0  # seconds: a straggler is examined later than that after a change
+_TRANSFER = 0  # in the place of a line
 
 
 class Source(Protocol):
@@ -41,7 +41,7 @@ class Sampler:
         self._records, self._state_file = records, state_file
         self._chance = random.Random()  # at a fixed interval it could fall in step with the script
         self._counters, self._share = Counters(), WorkShare()
-        self._places = deque[int](maxlen=_REMEMBERED)
+        self._places = deque[tuple[float, int]]()  # each with when it was seen
         self._finished, self._has_stalled = 0, False
         self._finished_at = self._waiting_since = self._waited_at = 0.0
 
@@ -71,8 +71,11 @@ class Sampler:
         if is_waiting:
             self._waited_at = now
         place = _TRANSFER if is_waiting else _line_of(frame)
-        self._places.append(_COLLECTIVE if is_in_collective else place)
-        places = Counter(place for place in self._places if place != _COLLECTIVE)
+        if not is_in_collective:
+            self._places.append((now, place))
+        while self._places and self._places[0][0] < now - _REMEMBERED:
+            self._places.popleft()
+        places = Counter(place for _, place in self._places)
         work = self._share.add(now, is_waiting, has_moved)
         lines = [line for line, _ in places.most_common(4) if line != _TRANSFER]
         transfers = places[_TRANSFER] / max(places.total(), 1)

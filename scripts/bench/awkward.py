@@ -17,7 +17,7 @@ from pathlib import Path
 from measure import ENVIRONMENT, ROOT, Rows, launchers, restarting_launchers, started
 
 AT_ONCE = 16
-FIRST_SEED = int(os.environ.get("AWKWARD_FIRST_SEED", "80000"))
+FIRST_SEED = int(os.environ.get("AWKWARD_FIRST_SEED", "90000"))
 # By the seed's last digit.
 KINDS = ("pipeline", "outage", "project", "chores", *("join", "evaluation", "checkpoint") * 2)
 JOB = str(ROOT / "scripts/bench/awkward_job.py")

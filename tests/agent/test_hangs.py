@@ -109,8 +109,13 @@ def test_chatter_cannot_hide_the_hang_of_a_rank_that_beats(box):
 
 
 def test_beats_keep_a_silent_rank_alive_and_do_nothing_outside(box):
-    source = "import nodelaunch\nfor _ in range(30): nodelaunch.heartbeat(); time.sleep(0.1)\n"
-    assert_stopped_only_after(box, 1, source)
+    source = """
+        import nodelaunch
+        RANK and idle()  # it never beats, and outlasts the rank that does
+        for _ in range(30): nodelaunch.heartbeat(); time.sleep(0.1)
+        ready(); sys.exit()
+        """
+    assert_stopped_only_after(box, 2, source)
     assert (
         box.spawn([sys.executable, "-c", "import nodelaunch; nodelaunch.heartbeat()"]).wait() == 0
     )
