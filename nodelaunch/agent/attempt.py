@@ -29,7 +29,7 @@ from nodelaunch.system.keptpackage import keep_package
 from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.loop import never
 from nodelaunch.system.ports import is_taken
-from nodelaunch.system.spawn import reserved_descriptors
+from nodelaunch.system.spawn import Stdio, reserved_descriptors
 
 if TYPE_CHECKING:
     from nodelaunch.agent.standby import Standby
@@ -147,14 +147,17 @@ class LocalAttempt:
     def _start_rank(self, plan: RankPlan) -> None:
         job, standby = self._job, self._standbys.take(plan)
         reset_state(job.spec, plan)
-        settings = ["record"] if self._standbys.enabled else []
-        environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
         with contextlib.ExitStack() as closing:
             rank, stdio = self._wiring.connect(plan, closing, standby.outputs if standby else None)
-            pid = standby.promote(plan, stdio) if standby else start_program(plan, environ, stdio)
+            pid = standby.promote(plan, stdio) if standby else self._start_cold(plan, stdio)
             self._adopt(rank, pid, standby)
         if standby and plan.rank == 0 and self._unstarted and self._standbys.has_torch(standby):
             self._give_lead(int(plan.env["MASTER_PORT"]))
+
+    def _start_cold(self, plan: RankPlan, stdio: Stdio) -> int:
+        job, settings = self._job, ["record"] if self._standbys.enabled else []
+        environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
+        return start_program(plan, environ, stdio)
 
     def _give_lead(self, port: int) -> None:
         """A rank that comes before rank 0's store listens sleeps for about a second, which is

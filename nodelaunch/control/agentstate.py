@@ -40,10 +40,8 @@ class AgentState:
             case do.Prepare():
                 self.prepare = order.command
             case do.Start():
-                self.start, self.heartbeat = (
-                    order.command,
-                    order.command.heartbeat or self.heartbeat,
-                )
+                self.start = order.command
+                self.heartbeat = order.command.heartbeat or self.heartbeat
             case do.Stop():
                 self.stop = order.command
             case MayLeave():

@@ -9,6 +9,8 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NoReturn
 
+from nodelaunch.worker.process import stamp
+
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _HOME = os.path.dirname(_PACKAGE)
 _kept: dict[str, tuple[object, bytes]] = {}  # by path: each file's stamp and content
@@ -21,7 +23,7 @@ def keep_package() -> None:
         inner[:] = set(inner) - {"__pycache__"}
         for path in (f"{folder}/{name}" for name in names if name.endswith(".py")):
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                _kept[path] = _stamp(path), file.readall()
+                _kept[path] = stamp(path), file.readall()
     sys.meta_path.insert(0, _Finder())
 
 
@@ -48,16 +50,8 @@ def _archive() -> str:
     return f"/proc/{os.getpid()}/fd/{fd}"
 
 
-def _stamp(path: str) -> object:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_mtime_ns, found.st_size
-
-
 def _has_changed(path: str) -> bool:
-    return _stamp(path) != _kept[path][0]
+    return stamp(path) != _kept[path][0]
 
 
 class _Finder:

@@ -62,7 +62,7 @@ class EarlyImports:
         self.steps.append(step)
         self._left_out.update(left_out)
         self._unknown, self._unsure = unknown, step["unsure"]
-        self._stamps = {entry: _stamp(entry) for entry in _library_folders()} | self._stamps
+        self._stamps = {entry: process.stamp(entry) for entry in _library_folders()} | self._stamps
         undoings = [watch_loads(self._around_load), watch_variables(self._on_read)]
         for _ in _as_in_the_script(step):
             self._path = list(sys.path)
@@ -84,7 +84,7 @@ class EarlyImports:
         if read := self._reads.intersection(moved):
             return f"a library has read {min(read)}, which has changed"
         for file, old in self._stamps.items():
-            if _stamp(file) != old:
+            if process.stamp(file) != old:
                 return f"{file} has changed"
         for step in self.steps:
             for file, settings in step["sources"].items():
@@ -163,7 +163,7 @@ class EarlyImports:
             return
         if is_native(spec) and (name := self._unsure_native()):
             self._break_off(f"{spec.name} may read {name}, which the script computes")
-        self._stamps[spec.origin] = _stamp(spec.origin)
+        self._stamps[spec.origin] = process.stamp(spec.origin)
         if spec.name.partition(".")[0] in self._origins:  # its package has passed what follows
             return
         if not (self.steps[-1].get("is_named") or self._is_libraries(spec.origin)):
@@ -234,14 +234,6 @@ def _random_streams() -> dict[str, object]:
 
 def _library_folders() -> list[str]:
     return [entry for entry in sys.path if str(entry).endswith("-packages")]
-
-
-def _stamp(file: str) -> object:
-    try:
-        found = os.stat(file)
-    except OSError:
-        return None
-    return found.st_mtime_ns, found.st_size
 
 
 def _as_in_the_script(step: Step) -> Iterator[None]:

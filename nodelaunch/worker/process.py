@@ -21,6 +21,15 @@ def read(path: str) -> str:
         return ""
 
 
+def stamp(path: str) -> object:
+    """A value that changes when the file does, or goes."""
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_mtime_ns, found.st_size
+
+
 def open_files() -> set[str]:
     """What the descriptors other than stdio lead to: paths, "socket:[7]" and the like."""
     found = set()
