@@ -210,6 +210,7 @@ def test_newest_state_is_used_again_once_an_older_has_failed_alike(box):
     """
     job = box.launch(1, source, "--max_restarts=20", "--restart_backoff=0")
     box.ready(1)
+    until(lambda: job.out.count("\n") == 10, "the last attempt's line to be relayed")
     assert job.out.split()[1::2] == ["0", "399", "399", "100", *["399"] * 6]
     (live,) = json.loads(box.run("status", "--json").out)["foreground"]
     assert live["live"]["setback"] == {"event": "rollback", "from_step": 399, "to_step": 100}
