@@ -8,8 +8,8 @@ import os
 TYPE_CHECKING = False  # without importing typing: a rank's start-up passes through here
 if TYPE_CHECKING:
     from nodelaunch import snapshot
-    from nodelaunch.beats import heartbeat
-    from nodelaunch.embedded.launch import launch
+    from nodelaunch.cli.launch import launch
+    from nodelaunch.diagnose.heartbeat import heartbeat
     from nodelaunch.errors import LaunchError, RankError
     from nodelaunch.inference import Placement, infer
     from nodelaunch.jobs.api import find, stop, stop_all, submit, submit_array, wait
@@ -36,8 +36,8 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("LaunchError", "RankError"), "errors"),
-    "launch": "embedded.launch",
-    "heartbeat": "beats",
+    "launch": "cli.launch",
+    "heartbeat": "diagnose.heartbeat",
     "Job": "jobs.states",
     **dict.fromkeys(("Placement", "infer"), "inference"),
     **dict.fromkeys(("find", "stop", "stop_all", "submit", "submit_array", "wait"), "jobs.api"),

@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from nodelaunch.config.spec import Spec
-from nodelaunch.config.values import integer
-from nodelaunch.host.machine import read_machine
-from nodelaunch.plan.devices import visible_devices
-from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import AttemptInfo, make_plan
-from nodelaunch.plan.starters import Task, read_variable
-from nodelaunch.plan.task import find_task
-from nodelaunch.plan.world import one_rank_a_task, ranks_for
-from nodelaunch.system.ports import PortClaim
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.machine import Machine, visible_devices
+from nodelaunch.spec.plan import AttemptInfo, make_plan
+from nodelaunch.spec.tasks import Task, find_task, read_variable
+from nodelaunch.spec.values import integer
+from nodelaunch.spec.world import one_rank_a_task, ranks_for
+from nodelaunch.system.machine import read_machine
+from nodelaunch.system.network import PortClaim
 from nodelaunch.wording import endpoint
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import difflib
+import re
+import signal
+import time
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def quoted(value: object, limit: int = 60) -> str:
@@ -61,6 +65,53 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def closest(word: str, known: Iterable[str]) -> list[str]:
     """The one that was probably meant, if any is near."""
-    import difflib
-
     return difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    spans: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """For a message, as in: rank 2, or ranks 0-1,3."""
+    numbers = set(ranks)
+    return f"{'rank' if len(numbers) == 1 else 'ranks'} {format_ranges(numbers)}"
+
+
+def name_hosts(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 4} more" if len(names) > 5 else ""
+    return ", ".join(names[: 4 if more else 5]) + more
+
+
+def folded(texts: Mapping[str, str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for host, text in texts.items():
+        groups.setdefault(re.sub(rf"\b{re.escape(host)}\b", "<host>", text), []).append(host)
+    lines = (f"  {name_hosts(h)}: {text if h[1:] else texts[h[0]]}" for text, h in groups.items())
+    return "\n".join(lines)
+
+
+def signal_name(signum: int) -> str:
+    try:
+        return signal.Signals(signum).name
+    except ValueError:
+        return f"signal {signum}"
+
+
+def status_of(code: int) -> int:
+    """An exit code, or -N for a signal, as a shell would give it."""
+    return code if code >= 0 else 128 - code
+
+
+def describe_exit(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by {signal_name(-code)}"
+
+
+def clock(when: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(when))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from nodelaunch.cli.help import by_group, explain, spell
-from nodelaunch.config.commandflags import FLAGS
-from nodelaunch.config.options import Options
-from nodelaunch.config.spec import Spec
+from nodelaunch.spec.commandflags import FLAGS
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.options import Options
 
 INTRODUCTION = """\
 # Flags

@@ -68,7 +68,7 @@ def alive(process):
 
 
 def free_port():
-    from nodelaunch.system.ports import PortClaim
+    from nodelaunch.system.network import PortClaim
 
     claim = PortClaim()
     port = claim.free()

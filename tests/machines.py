@@ -1,10 +1,10 @@
 """Machines that we lack: generated values, and generated /sys trees."""
 
-from nodelaunch.config.ranges import format_ranges
-from nodelaunch.config.spec import Spec
-from nodelaunch.plan.machine import Gpu, Machine, Numactl
-from nodelaunch.plan.ranks import AttemptInfo, make_plan
-from nodelaunch.plan.world import find_world
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.machine import Gpu, Machine, Numactl
+from nodelaunch.spec.plan import AttemptInfo, make_plan
+from nodelaunch.spec.world import find_world
+from nodelaunch.wording import format_ranges
 
 
 def plan_for(env=None, gpus=0, topology=None, amd=False, facts=None, **flags):

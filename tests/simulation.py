@@ -1,4 +1,4 @@
-"""The real coordinator and the agents' real state, on a fake clock, a bad network and bad nodes.
+"""The real coordinator and agents' lifecycle, on a fake clock, a bad network and bad nodes.
 
 A history follows from its `Scenario` alone. `Simulation.run` raises AssertionError if a promise
 is broken.
@@ -7,24 +7,33 @@ is broken.
 import heapq
 import inspect
 import itertools
+import math
 import random
 import textwrap
+from functools import partial
 from typing import NamedTuple
 
-from nodelaunch.config.spec import Spec
-from nodelaunch.control.agentstate import AgentState
+from nodelaunch.control import commands as do
+from nodelaunch.control import events as on
+from nodelaunch.control.causes import Cause
 from nodelaunch.control.coordinator import Coordinator
-from nodelaunch.plan.rendezvous import Rendezvous
-from nodelaunch.protocol import commands as do
-from nodelaunch.protocol import events as on
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.evidence import Progress
-from nodelaunch.protocol.operating import Asked, Request
+from nodelaunch.control.events import Asked
+from nodelaunch.control.evidence import Progress, Symptom, describe_fault
+from nodelaunch.control.lifecycle import Exit, GetReady, Lifecycle, RunRanks
+from nodelaunch.control.news import Request
+from nodelaunch.control.phases import Summary, may_act_on
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.rendezvous import Rendezvous
+from nodelaunch.transport.link import Link
 from nodelaunch.transport.mailboxes import with_report
 
 FAULTS = ("rank", "rank", "two ranks", "hang", "crash", "partition", "leave", "takeover", "pause")
 FAULTS += ("restart", "drain")  # the owner's
-WORK, HANG_TIMEOUT, GRACE, HORIZON = 6, 3, 2, 400
+FAULTS += ("slow", "sick", "unfit")  # of one node
+HARMLESS = {"rank", "two ranks", "hang", "sick"}  # with only these, every node stays available
+TICK = 1.001  # a real timer is always a little late
+SLOW_WORK = 45  # long enough for a straggler to be found
+WORK, HANG_TIMEOUT, GRACE, HORIZON = 6, 3, 2, 600
 
 
 class Fault(NamedTuple):
@@ -51,7 +60,12 @@ def make_scenario(choose):
     most = least + choose(0, 1)
     nodes = most + choose(0, 2)
     faults = [
-        Fault(choose(0, 150) / 10, FAULTS[choose(0, 10)], choose(0, nodes - 1), choose(1, 120) / 10)
+        Fault(
+            choose(0, 150) / 10,
+            FAULTS[choose(0, len(FAULTS) - 1)],
+            choose(0, nodes - 1),
+            choose(1, 120) / 10,
+        )
         for _ in range(choose(0, 5))
     ]
     terms = (bool(choose(0, 1)), choose(0, 2), (0.01, 0.2, 0.8)[choose(0, 2)])
@@ -69,50 +83,64 @@ def remove_guard(monkeypatch, function, old, new):
 
 class Term:
     def __init__(self, sim, number, predecessor):
-        self.number, self.summary, self.paused_until = number, sim.summary, 0
+        self.number, self.paused_until = number, 0
+        summary = sim.summaries[max(sim.summaries)]
         self.skew = sim.chance.uniform(-1000, 1000)
         clocks = (sim.now + self.skew, sim.epoch + sim.now + self.skew)
         self.coordinator = Coordinator(
-            sim.spec, sim.rendezvous, *clocks, number, sim.summary, predecessor
+            sim.spec, sim.rendezvous, *clocks, number, summary, predecessor
         )
         self.is_alive, self.node = True, None
 
 
 class Node:
-    """Does what agent/agent.py does, with ranks that are only a state."""
+    """Carries out the steps of a real `Lifecycle`, with two ranks that are only a state."""
+
+    holds_state = is_writing = False
 
     def __init__(self, sim, number):
         self.sim, self.name = sim, f"node{number}"
-        self.state = AgentState(self.name, sim.rendezvous)
         self.skew = sim.chance.uniform(-1000, 1000)
+        self.lifecycle = Lifecycle(
+            self.name, sim.spec, sim.rendezvous, Link(), self.post, (self.now, self.now)
+        )
+        self.send = self.lifecycle.report
         self.term, self.reports = sim.terms[0], ()
-        self.is_alive, self.leaving, self.cut_until, self.heard_at = True, None, -1, 0
+        self.is_alive, self.cut_until, self.heard_at = True, -1, 0
         self.unheard_at = -100  # when the coordinator last had reason to take it for lost
-        self.attempt = self.done_with = self.ready_for = -1
-        self.ranks = "none"  # or running, stopping
+        self.attempt, self.ranks = -1, "none"  # or running, stopping
         self.own, self.failed_at, self.progress_at = None, 0, 0
+        self.is_slow, self.symptoms, self.unfit_until, self.told_fault_in = False, (), -1, -1
         self.send(on.Joined(self.name, number, 2, sim.rendezvous.limits(sim.spec)))
         self.act()
         sim.after(sim.chance.random(), self.beat)
 
-    def send(self, event=None):
-        if event:
-            self.reports = with_report(self.reports, self.state.report(event))
+    @property
+    def now(self):
+        return self.sim.now + self.skew
+
+    def post(self, report):
+        self.reports = with_report(self.reports, report)
         if self.sim.now >= self.cut_until:
             self.sim.transmit(self.sim.handle, self.term, self.reports)
 
     def receive(self, order):
-        if self.is_alive and self.sim.now >= self.cut_until and self.state.accept(order):
+        is_reached = self.is_alive and self.sim.now >= self.cut_until
+        if is_reached and self.lifecycle.on_order(order, self.now):
             self.heard_at = self.sim.now
             self.sim.check_order(order)
-            if isinstance(order.command, do.Collect):
-                self.send(on.Collected(order.command.request, (), self.progress()))
-            if isinstance(order.command, do.Refuse):
-                self.leave(order.command.cause)
+            self.obey(order)
             self.act()
 
+    def obey(self, order):
+        match order.command:
+            case do.StacksQuery(number):
+                self.send(on.StacksReply(number, (), self.progress()))
+            case do.SlownessQuery(rank) if self.runs(order.attempt) and rank in self.own_ranks:
+                self.send(on.SlownessReply(rank, ("heat",), is_hardware=True))
+
     def beat(self):
-        sim, state = self.sim, self.state
+        sim, lifecycle = self.sim, self.lifecycle
         if not self.is_alive:
             return
         sim.after(1, self.beat)
@@ -120,52 +148,78 @@ class Node:
             self.unheard_at = sim.now
             if sim.now >= self.cut_until and sim.chance.random() < 0.7:
                 self.term = sim.terms[-1]
-        state.count_beat()
+        self.count_silence()
+        if 0 <= lifecycle.lease_left < 1:
+            sim.after(lifecycle.lease_left + 0.001, self.count_silence)
         self.send(on.Beat(self.progress()))
-        if state.silence > sim.rendezvous.coordinator_timeout:
-            self.leave(self.cause("launch", "no coordinator"))
-        self.act()
-        is_overdue = sim.now - self.heard_at > state.heartbeat.lease + 2
+        is_overdue = sim.now - self.heard_at > lifecycle.heartbeat.lease + 0.01
         assert not (self.ranks == "running" and is_overdue), "ranks have outlived their lease"
+
+    def count_silence(self):
+        self.lifecycle.count_silence(self.now)
+        self.act()
 
     def progress(self):
         if self.attempt < 0:
             return None
         if self.ranks == "running" and self.attempt not in self.sim.hung:
             self.progress_at = self.sim.now
-        quiet = self.sim.now - self.progress_at
-        return Progress(self.attempt, quiet, quiet, True)
+        quiet, shares = self.sim.now - self.progress_at, (0.9 if self.is_slow else 0.3, 0.3)
+        if self.is_slow and self.ranks == "running":
+            self.sim.slow.setdefault(self.attempt, set()).add(self.name)
+        work = tuple(zip(self.own_ranks, shares, strict=True))
+        return Progress(self.attempt, quiet, quiet, True, work=work)
 
     def act(self):
-        state = self.state
-        if self.ranks == "running" and (self.leaving or state.must_stop(self.attempt)):
-            is_alone = state.is_cut_off or state.attempt > self.attempt
-            self.stop(self.cause("membership", "cut off", secondhand=True) if is_alone else None)
-        elif self.ranks != "none" or not self.is_alive:
-            pass
-        elif state.finish or self.leaving:
-            self.send(on.Exited())
-            self.is_alive = False
-        elif state.attempt > self.done_with and (state.start or state.stop):
-            self.done_with = self.ready_for = state.attempt
-            if state.start and not state.must_stop(state.attempt):
-                self.start(state.start)
-            else:
-                self.send(on.Stopped(state.attempt))
-        elif state.attempt > self.ready_for:
-            self.ready_for = state.attempt
-            self.send(on.Ready(state.attempt, 20_000))
+        lifecycle = self.lifecycle
+        if self.ranks == "running":
+            told = lifecycle.interruption(self.name)
+            if lifecycle.exit_cause:
+                self.stop(None)
+            elif told:
+                self.stop(told if told.secondhand and told.kind != "rank" else None)
+        if self.ranks == "stopping":  # the grace may have shrunk
+            left = self.failed_at + lifecycle.grace() - self.sim.now
+            self.sim.after(max(left, 0), self.report_stopped, self.attempt)
+        while self.is_alive and (step := lifecycle.next_step(self.now, self)) is not None:
+            self.take_step(step)
+
+    def take_step(self, step):
+        match step:
+            case GetReady():
+                self.sim.after(self.sim.chance.uniform(0, 0.1), self.finish_check)
+            case RunRanks(attempt, start):
+                self.sim.check_start(self, attempt, start)
+                self.attempt, self.ranks, self.progress_at = attempt, "running", self.sim.now
+                self.place = start.place
+                self.own_ranks = (start.place.first_rank, start.place.first_rank + 1)
+                self.send(on.Started(attempt))
+                self.start(start)
+            case Exit(finish, is_decided):
+                self.send(on.Exited(finish.cause, is_decided))
+                self.is_alive = False
+
+    def finish_check(self):
+        if not self.is_alive:
+            return
+        result = on.Ready(0, 20_000, describe_fault(self.symptoms))
+        if self.sim.now < self.unfit_until:
+            result = on.Unfit(0, "its health check fails")
+        elif self.symptoms:
+            self.told_fault_in = self.lifecycle.attempt
+        self.lifecycle.on_checked(result, self.now)
+        self.act()
 
     def start(self, start):
-        self.sim.check_start(self, self.state.attempt, start)
-        self.attempt, self.ranks, self.progress_at = self.state.attempt, "running", self.sim.now
-        self.send(on.Started(self.attempt))
-        self.sim.after(WORK, self.succeed, self.attempt)
+        self.sim.after(WORK, self.succeed, self.attempt, self.sim.now)
 
-    def succeed(self, attempt):
-        if self.runs(attempt) and attempt not in self.sim.hung | self.sim.broken:
+    def succeed(self, attempt, began=-math.inf):
+        sim = self.sim
+        if attempt in sim.slow and sim.now < began + SLOW_WORK:
+            sim.after(1, self.succeed, attempt, began)
+        elif self.runs(attempt) and attempt not in sim.hung | sim.broken:
             self.ranks = "none"
-            self.send(on.Stopped(attempt, succeeded=True))
+            self.lifecycle.on_stopped(on.Stopped(attempt, succeeded=True), None)
             self.act()
 
     def runs(self, attempt):
@@ -180,25 +234,29 @@ class Node:
 
     def stop(self, own, slow_by=0):
         """A culprit may be slow to exit, and so be reported after its victims."""
-        self.ranks, self.own, self.failed_at = "stopping", own, self.sim.now
-        self.sim.after(slow_by, self.report_stop, on.Stopping)
-        self.sim.after(slow_by + self.sim.chance.uniform(0, GRACE), self.report_stop, on.Stopped)
-        self.sim.lose_peer(self.attempt)
+        sim = self.sim
+        self.ranks, self.own, self.failed_at = "stopping", own, sim.now
+        sim.after(slow_by, self.report_stopping, self.attempt)
+        sim.after(slow_by + sim.chance.uniform(0, GRACE), self.report_stopped, self.attempt)
+        sim.lose_peer(self.attempt)
 
-    def report_stop(self, kind):
-        if self.is_alive:
-            self.send(kind(self.attempt, cause=self.own, age=self.sim.now - self.failed_at))
-            if kind is on.Stopped:
-                self.ranks = "none"
-                self.act()
+    def is_stopping(self, attempt):
+        return self.is_alive and self.ranks == "stopping" and self.attempt == attempt
 
-    def leave(self, cause):
-        if not self.leaving:
-            self.leaving = cause
-            self.send(on.Leaving(cause))
+    def report_stopping(self, attempt):
+        if self.is_stopping(attempt):
+            self.send(on.Stopping(attempt, self.own, self.sim.now - self.failed_at))
+
+    def report_stopped(self, attempt):
+        if self.is_stopping(attempt):
+            self.ranks, age = "none", self.sim.now - self.failed_at
+            stopped = on.Stopped(attempt, False, self.own, age, symptoms=self.symptoms)
+            self.lifecycle.on_stopped(stopped, self.own)
+            self.act()
 
     def cause(self, kind, summary, secondhand=False):
-        return Cause(kind, 1, summary, self.sim.now + self.skew, secondhand=secondhand)
+        rank = self.own_ranks[0] if kind == "rank" else None
+        return Cause(kind, 1, summary, self.now, rank, secondhand=secondhand)
 
 
 class Simulation:
@@ -212,7 +270,8 @@ class Simulation:
             scenario.least, scenario.most, agents, True, 1, 5, 10, 40, 20, 2
         )
         self.now, self.queue, self.count = 0.0, [], itertools.count()
-        self.summary = do.Summary()
+        self.summaries = {0: Summary()}  # by term
+        self.slow = {}  # by attempt: the nodes that have slowed it
         self.hung, self.broken, self.failures = set(), set(), {}  # by attempt, as are these two
         self.causes, self.places = {}, {}
         self.counted, self.finishes = set(), set()
@@ -225,7 +284,9 @@ class Simulation:
 
     def spec_for(self, scenario):
         flags = {"nnodes": f"{scenario.least}:{scenario.most}", "max_restarts": scenario.restarts}
-        return Spec().replace(**flags, hang_timeout=HANG_TIMEOUT, grow_cooldown=5)
+        return Spec().replace(
+            **flags, hang_timeout=HANG_TIMEOUT, grow_cooldown=5, on_straggler="drop"
+        )
 
     def run(self):
         while any(node.is_alive for node in self.nodes):
@@ -248,17 +309,16 @@ class Simulation:
         if self.now < term.paused_until:
             return self.after(term.paused_until - self.now, self.handle, term, events)
         for event in events if term.is_alive else ():
-            for decision in term.coordinator.handle(event, self.now + term.skew):
+            decisions = term.coordinator.handle(event, self.now + term.skew)
+            save = partial(self.summaries.__setitem__, term.number)
+            if not may_act_on(decisions, save, lambda: term is not self.terms[-1]):
+                term.is_alive = False
+                break
+            for decision in decisions:
                 self.observe(decision)
-                if isinstance(decision, do.Summary):  # as transport/leader.py does it
-                    if term is not self.terms[-1]:
-                        term.is_alive = False
-                        return None
-                    self.summary = decision
-                elif isinstance(decision, do.Order):
-                    for node in self.nodes:
-                        if node.term is term and decision.agent in ("", node.name):
-                            self.transmit(node.receive, decision)
+                for node in self.nodes if isinstance(decision, do.Order) else ():
+                    if node.term is term and decision.agent in ("", node.name):
+                        self.transmit(node.receive, decision)
         return None
 
     def observe(self, decision):
@@ -268,7 +328,7 @@ class Simulation:
         if term.node and not term.node.is_alive and not term.coordinator.finish:
             term.is_alive = False
         if term.is_alive:
-            self.after(max(1, term.paused_until - self.now), self.tick, term)
+            self.after(max(TICK, term.paused_until - self.now), self.tick, term)
             self.handle(term, [on.Tick()])
         elif term is self.terms[-1]:
             self.after(3, self.take_over, term)
@@ -305,7 +365,7 @@ class Simulation:
             node.cut_until = max(node.cut_until, self.now + fault.lasts)
             node.unheard_at = max(node.unheard_at, node.cut_until)
         elif fault.kind == "leave" and node.is_alive:
-            node.leave(node.cause("signal", "stopped by SIGTERM"))
+            node.lifecycle.leave(node.cause("signal", "stopped by SIGTERM"))
             node.act()
         elif fault.kind == "takeover":  # on a false suspicion: the last coordinator lives on
             self.take_over(term)
@@ -314,6 +374,13 @@ class Simulation:
             node.send(Asked((Request(str(fault), fault.kind, drained),)))
         elif fault.kind == "pause":
             term.paused_until = self.now + fault.lasts
+        elif fault.kind == "slow":
+            node.is_slow = True
+        elif fault.kind == "sick":
+            node.symptoms = (Symptom("damage", "an Xid"),)
+            node.fail(node.attempt)
+        elif fault.kind == "unfit":
+            node.unfit_until = self.now + fault.lasts
 
     def check_start(self, node, attempt, start):
         place, places = start.place, self.places.setdefault(attempt, {})
@@ -325,9 +392,14 @@ class Simulation:
         assert start.restarts <= self.scenario.restarts, "the budget was exceeded"
         for other in self.nodes:
             if other.is_alive and other.ranks != "none" and other.attempt != attempt:
-                # A node that cannot be heard stops by itself, and gets its lease for that.
+                # Only a node that still listens to a replaced coordinator can outlive its lease.
                 earlier = min(node, other, key=lambda n: attempt if n is node else n.attempt)
-                assert self.now - earlier.unheard_at < 15, "two attempts run at once"
+                is_excused = len(self.terms) > 1 and self.now - earlier.unheard_at < 15
+                assert is_excused, "two attempts run at once"
+        faults = self.scenario.faults
+        sound = self.scenario.nodes - len({fault.node for fault in faults if fault.kind == "sick"})
+        if all(fault.kind in HARMLESS for fault in faults) and sound >= self.scenario.least:
+            assert node.told_fault_in != attempt, "a sick node runs ranks without need"
 
     def check_order(self, order):
         command = order.command
@@ -351,6 +423,8 @@ class Simulation:
         self.causes[attempt] = cause
         if cause.kind == "hang":
             assert attempt in self.hung | self.broken, "ranks that made progress were called hung"
+        if cause.kind == "straggler":
+            assert cause.host in self.slow.get(attempt, ()), "a node that kept pace was called slow"
         heard = [
             (at, own) for at, node, own in self.failures.get(attempt, ()) if node.unheard_at < 0
         ]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from simulation import Fault, Node, Scenario, Simulation
 
+from nodelaunch.control import commands as do
 from nodelaunch.control import lineage
+from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control.lifecycle import WriteAlone
+from nodelaunch.control.news import JobEvent
 from nodelaunch.control.slots import Reply, Slots, Task
-from nodelaunch.protocol import commands as do
-from nodelaunch.protocol import events as on
-from nodelaunch.protocol import snapshots as m
-from nodelaunch.protocol.operating import JobEvent
 
 FAULTS = ("rank", "rank", "crash", "partition", "leave", "takeover", "restart", "drain", "drain")
 FAULTS += ("warning", "preemption", "power cut", "full disk", "damage", "outage", "bad node")
@@ -104,23 +104,27 @@ class Disk:
 
 
 class HoldingNode(Node):
-    """Does what agent/snapshots.py and snapshot/client.py do, for two ranks."""
+    """Does what snapshot/holder.py and snapshot/client.py do, for two ranks."""
 
     def __init__(self, sim, number):
         self.slots = Slots(f"node{number}", 2, True, lambda *_: sim.job.has_room)
         self.memory, self.states = {}, {}  # by slot; by local rank
-        self.has_begun = self.has_asked = self.has_written_alone = False
+        self.has_begun = False
+        self.written_alone = set()
         self.writing, self.pruned, self.saves = 0, 0, [0, 0]
         super().__init__(sim, number)
 
-    def receive(self, order):
-        was = self.state._latest
-        is_delivered = self.is_alive and self.sim.now >= self.cut_until
-        if is_delivered and self.has_begun and (order.term, order.serial) > was:
-            self.obey(order)
-        super().receive(order)
+    @property
+    def holds_state(self):
+        return bool(self.slots.copies)
+
+    @property
+    def is_writing(self):
+        return bool(self.writing)
 
     def obey(self, order):
+        if not self.has_begun:
+            return
         match order.command:
             case m.Commit():
                 self.slots.on_commit(order.command)
@@ -147,10 +151,7 @@ class HoldingNode(Node):
 
     def start(self, start):
         sim = self.sim
-        sim.check_start(self, self.state.attempt, start)
-        self.attempt, self.ranks, self.progress_at = self.state.attempt, "running", sim.now
-        self.place, self.has_begun, self.states, self.goals = start.place, True, {}, {}
-        self.send(on.Started(self.attempt))
+        self.has_begun, self.states, self.goals = True, {}, {}
         self.slots.begin_attempt(self.attempt, *self.place[2:4], start.baseline)
         for rank in (0, 1):
             if sim.job.calls_load:
@@ -167,9 +168,9 @@ class HoldingNode(Node):
 
     def train_from(self, rank, state):
         self.states[rank], self.goals[rank] = state, (state.step if state else 0) + STEPS
-        self.sim.after(self.sim.chance.uniform(0.1, 0.6), self.take_step, self.attempt, rank)
+        self.sim.after(self.sim.chance.uniform(0.1, 0.6), self.train_step, self.attempt, rank)
 
-    def take_step(self, attempt, rank):
+    def train_step(self, attempt, rank):
         sim, state = self.sim, self.states.get(rank)
         if not self.runs(attempt) or attempt in sim.broken:
             return
@@ -211,7 +212,7 @@ class HoldingNode(Node):
                 self.states[rank].saved_by.add(own)
                 self.sim.shelf.states[self.slots._savers[rank].last] = self.states[rank]
                 self.slots.on_end(m.End(rank))
-            self.sim.after(self.sim.chance.uniform(0.1, 0.6), self.take_step, attempt, rank)
+            self.sim.after(self.sim.chance.uniform(0.1, 0.6), self.train_step, attempt, rank)
         self.drain()
 
     def go_on_loading(self, rank, grant, slot):
@@ -250,7 +251,7 @@ class HoldingNode(Node):
         if kind != "rank":
             return cause
         error = "nodelaunch.errors.SnapshotError: " if self.sim.is_refused else ""
-        return cause._replace(rank=self.place.first_rank, error=error)
+        return cause._replace(error=error)
 
     # The disk, and the end
 
@@ -280,25 +281,13 @@ class HoldingNode(Node):
         self.drain()
         self.act()
 
-    def act(self):
-        state = self.state
-        is_leaving = self.is_alive and self.ranks == "none" and (state.finish or self.leaving)
-        if is_leaving and self.slots.copies and not (state.finish or state.may_leave):
-            if not state.is_cut_off:
-                if state.attempt > self.done_with and (state.start or state.stop):
-                    self.done_with = state.attempt
-                    self.send(on.Stopped(state.attempt))
-                if not self.has_asked:
-                    self.has_asked = True
-                    self.send(m.WantsToLeave())
-                return
-            if not self.has_written_alone:
-                self.has_written_alone = True
-                for copy in self.slots.unwritten(with_unconfirmed=True):
-                    self.slots.write(m.Write(0, copy, "", True))
-                self.drain()
-        if not (is_leaving and self.writing):
-            super().act()
+    def take_step(self, step):
+        if isinstance(step, WriteAlone):
+            for copy in set(self.slots.unwritten(step.with_unconfirmed)) - self.written_alone:
+                self.written_alone.add(copy)
+                self.slots.write(m.Write(0, copy, "", True))
+            self.drain()
+        super().take_step(step)
 
 
 class Shelf:
@@ -399,8 +388,8 @@ class JobSimulation(Simulation):
 
     def check_refusal(self, resume):
         self.is_refused = True
-        is_misfit = "is sharded over" in resume.problem
-        assert (is_misfit and not self.newest) or self.shelf.has_damage, resume.problem
+        is_other_world = "is sharded over" in resume.problem
+        assert (is_other_world and not self.newest) or self.shelf.has_damage, resume.problem
 
     def run(self):
         self.shelf.may_lose |= self.may_lose

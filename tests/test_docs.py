@@ -10,10 +10,10 @@ import sys
 import pytest
 
 import nodelaunch
-from nodelaunch.cli.main import COMMANDS
-from nodelaunch.config.commandflags import FLAGS
-from nodelaunch.config.hostfile import parse_hostfile
-from nodelaunch.config.spec import Spec
+from nodelaunch.cli.commands import COMMANDS
+from nodelaunch.spec.commandflags import FLAGS
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.hostfile import parse_hostfile
 
 from harness import LAUNCHER, ROOT, free_port, need_torch, world_info
 from machines import write_sysroot

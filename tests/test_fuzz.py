@@ -11,18 +11,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.filters import parse_filter
-from nodelaunch.config.hostfile import parse_host_list, parse_hostfile
-from nodelaunch.config.jobfile import parse_job_file
-from nodelaunch.config.nodelist import expand_counts, expand_nodes
-from nodelaunch.config.ranges import format_ranges, parse_ranges
-from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.submitspec import SubmitSpec
-from nodelaunch.config.worldinfo import decode_world_info
+from nodelaunch.control.commands import Notice
 from nodelaunch.errors import LaunchError
-from nodelaunch.plan.envfile import apply_settings, parse_env_file
-from nodelaunch.protocol.commands import Notice
+from nodelaunch.spec.agents import parse_filter
+from nodelaunch.spec.commandflags import RunSpec, SubmitSpec
+from nodelaunch.spec.envfile import apply_settings, parse_env_file
+from nodelaunch.spec.hostfile import expand_counts, expand_nodes, parse_host_list, parse_hostfile
+from nodelaunch.spec.jobfile import parse_job_file
+from nodelaunch.spec.values import parse_ranges
+from nodelaunch.spec.world import decode_world_info
 from nodelaunch.transport.frames import FrameReader, Output, frame
+from nodelaunch.wording import format_ranges
 
 PIECES = [*"[],-:@=#'\"$~{}() \n\t\0²٣", "a", "n1", "0", "7", "9" * 12, "9" * 5000, "slots=", "(x"]
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)

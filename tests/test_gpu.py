@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from harness import FAULTS, TRAIN, need, until
-from warm import FAILS_ONCE, await_standbys, events, install, restart, standbys
+from standbys import FAILS_ONCE, await_standbys, events, install, restart, standbys
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
 
@@ -46,7 +46,7 @@ def test_straggler_is_named_on_nccl(box, gpus):
 
 
 def test_real_nvidia_smi_is_understood(gpus):
-    from nodelaunch.monitors.hardware import look_at_node
+    from nodelaunch.diagnose.hardware import look_at_node
 
     found = look_at_node(os.environ, len(gpus), [], None, "")
     assert len(found.gpus) == len(gpus) and not found.symptoms

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nodelaunch.config.nodelist import expand_nodes
+from nodelaunch.spec.hostfile import expand_nodes
 
 from harness import LAUNCHER, need_program
 

@@ -8,32 +8,37 @@ import pytest
 
 from harness import ROOT
 
+PACKAGE = ROOT / "nodelaunch"
 LAYERS = [
-    {"errors", "wording", "beats", "worker"},
-    *({name} for name in ("config", "plan", "host", "protocol", "report", "control", "system")),
-    *({name} for name in ("snapshot", "output", "runtime", "monitors", "transport")),
-    {"operating"},
+    {"errors", "wording", "worker"},
+    *({name} for name in ("spec", "control", "system", "transport")),
+    {"warm", "snapshot", "diagnose", "record"},
     {"agent"},
     {"remote", "slurm"},
-    {"jobs", "embedded"},
+    {"jobs"},
     {"cli", "inference"},
     {"__main__"},
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(path, body=None):
+    for node in ast.walk(body or ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield "." * node.level + (node.module or "")
+            module = "." * node.level + (node.module or "")
+            inner = (f"{module}.{alias.name}" for alias in node.names)
+            yield from {name if name in MODULES else module for name in inner}
 
 
 def test_imports_point_down():
-    package = ROOT / "nodelaunch"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        layer = path.relative_to(package).parts[0].removesuffix(".py")
+    for path in set(MODULES.values()) - {PACKAGE / "__init__.py"}:
+        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for module in imports(path):
             if module.startswith("nodelaunch."):
                 other = module.split(".")[1]
@@ -41,39 +46,55 @@ def test_imports_point_down():
 
 
 def test_no_import_circle():
-    graph = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts): set(imports(path))
-        for path in (ROOT / "nodelaunch").rglob("*.py")
-    }
+    graph = {}
+    for name, path in MODULES.items():
+        top = [s for s in ast.parse(path.read_text()).body if isinstance(s, ast.ImportFrom)]
+        graph[name] = {module for statement in top for module in imports(path, statement)}
     assert "nodelaunch.cli.commands" in graph["nodelaunch.cli.agent"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
-@pytest.mark.parametrize("package", ["config", "plan", "protocol", "control"])
-def test_pure_packages_import_nothing_that_can_do_io(package):
+@pytest.mark.parametrize("package", ["spec", "control"])
+def test_pure_packages_import_nothing_that_can_do_io_even_through_others(package):
     pure = {"__future__", "base64", "binascii", "collections", "collections.abc", "fnmatch"}
-    pure |= {"functools", "warnings"}
-    pure |= {"graphlib", "itertools", "json", "math", "re", "shlex", "tomli", "tomllib", "typing"}
-    pure |= {"signal", "sys", "types"}  # for the names of signals, and Python's version
-    pure |= {"time"} if package == "protocol" else set()  # for Cause.now
-    paths = list((ROOT / "nodelaunch" / package).glob("*.py"))
-    assert paths
-    for path in paths:
-        assert "Cause.now(" not in path.read_text(), path
-        assert {name for name in imports(path) if not name.startswith("nodelaunch")} <= pure, path
-        names = {n.id for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Name)}
-        assert not names & {"open", "print", "input", "__import__"}, path
+    pure |= {"difflib", "enum", "functools", "graphlib", "itertools", "json", "math", "re", "shlex"}
+    pure |= {"tomli", "tomllib", "types", "typing", "warnings"}
+    may_use = {"time": {"strftime", "localtime"}, "sys": {"version_info"}}
+    reached = [name for name in MODULES if name.startswith(f"nodelaunch.{package}.")]
+    for name in reached:
+        tree, found = ast.parse(MODULES[name].read_text()), set(imports(MODULES[name]))
+        reached += (found & MODULES.keys()).difference(reached)
+        assert found - MODULES.keys() <= {*pure, *may_use, "signal"}, name
+        for node in ast.walk(tree):
+            assert getattr(node, "id", "") not in ("open", "print", "input", "__import__"), name
+            if (
+                isinstance(node, ast.Attribute)
+                and (owner := getattr(node.value, "id", "")) in found
+            ):
+                assert node.attr in may_use.get(owner, {node.attr}), f"{name}: {node.attr}"
+                assert owner != "signal" or node.attr[0] == "S", f"{name}: {node.attr}"
+    assert "nodelaunch.wording" in reached
 
 
 def test_worker_imports_nothing_else_of_the_package():
-    for path in (ROOT / "nodelaunch/worker").rglob("*.py"):
+    for path in (PACKAGE / "worker").rglob("*.py"):
         assert not [name for name in imports(path) if name.startswith(("nodelaunch", ".."))], path
+
+
+def test_agent_does_not_know_who_started_it():
+    source = (PACKAGE / "agent/agent.py").read_text().lower()
+    assert "lifecycle" in source
+    assert not [
+        word for word in ("driver", "store", "slurm", "submit", "starter") if word in source
+    ]
 
 
 def test_plain_launch_imports_no_feature_that_it_does_not_use(box):
     command = [sys.executable, "-X", "importtime", "-m", "nodelaunch", "--no_python", "true"]
     job = box.spawn(command)
     assert job.wait() == 0 and " nodelaunch.agent.attempt\n" in job.err
-    unused = ["embedded", "snapshot", "remote", "slurm", "jobs", "agent.standby", "agent.preload"]
-    unused += ["agent.wrapped", "plan.binding", "config.toml", "host.kubernetes", "transport.store"]
+    unused = ["remote", "slurm", "jobs", "cli.launch", "warm.standby", "warm.preload"]
+    unused += ["snapshot.client", "snapshot.holder", "diagnose.queries", "transport.store"]
+    assert all(any(m.startswith(f"nodelaunch.{name}") for m in MODULES) for name in unused)
     assert not [name for name in unused if f" nodelaunch.{name}" in job.err]
+    assert " tomllib" not in job.err and " psutil" not in job.err

@@ -9,8 +9,8 @@ import shutil
 import pytest
 
 import nodelaunch
-from nodelaunch.config.commandflags import FLAGS
-from nodelaunch.config.spec import Spec
+from nodelaunch.spec.commandflags import FLAGS
+from nodelaunch.spec.flags import Spec
 
 from harness import PEER_TORCH, ROOT, need_torch
 

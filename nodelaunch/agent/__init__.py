@@ -1,1 +1,1 @@
-"""One node's part of a job: the agent, its supervisor and its ranks."""
+"""One node's part of a job: its loop, its ranks, and how they are stopped."""

@@ -8,33 +8,31 @@ import resource
 import signal
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from nodelaunch.agent.coldstarts import ColdStarts
-from nodelaunch.agent.job import NodeJob
-from nodelaunch.agent.journal import Journal
-from nodelaunch.agent.rank import Rank
-from nodelaunch.agent.starting import rank_environment, reset_state, start_program
-from nodelaunch.agent.stopping import stop_tree
+from nodelaunch.agent.setup import JobSetup
+from nodelaunch.agent.stopping import stop_ranks
 from nodelaunch.agent.wiring import Wiring
+from nodelaunch.control.causes import Cause
+from nodelaunch.diagnose.blame import blame, blame_stuck, time_to_await_cause
+from nodelaunch.diagnose.explain import FailureContext, explain
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.memory import read_memory
-from nodelaunch.plan.ranks import Plan, RankPlan
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.report.blame import blame, blame_stuck, time_to_await_cause
-from nodelaunch.report.explain import Evidence, explain
-from nodelaunch.report.outcome import Outcome
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.record.runrecord import RunRecord
+from nodelaunch.spec.plan import Plan, RankPlan
 from nodelaunch.system.keptpackage import keep_package
-from nodelaunch.system.kernel import send_signal
 from nodelaunch.system.loop import never
-from nodelaunch.system.ports import is_taken
+from nodelaunch.system.memory import read_memory
+from nodelaunch.system.network import is_taken
+from nodelaunch.system.rank import Outcome, Rank
+from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.signals import cause_now
 from nodelaunch.system.spawn import Stdio, reserved_descriptors
+from nodelaunch.system.starting import rank_environment, reset_state, start_program
+from nodelaunch.system.tree import send_signal
+from nodelaunch.system.wrapper import Wrapped
+from nodelaunch.warm.standby import Standby
+from nodelaunch.warm.starts import ColdStarts
 
-if TYPE_CHECKING:
-    from nodelaunch.agent.standby import Standby
-
-_LEAD = 0.1
+_LEAD = 0.1  # The longest that rank 0 is started ahead of the others.
 
 
 class LocalAttempt:
@@ -42,15 +40,15 @@ class LocalAttempt:
 
     def __init__(
         self,
-        job: NodeJob,
+        job: JobSetup,
         runtime: Runtime,
-        journal: Journal,
+        record: RunRecord,
         standbys: ColdStarts,
         plan: Plan,
         interruption: Callable[[], Cause | None],
     ) -> None:
         """`interruption` gives the coordinator's reason to end the attempt, once there is one."""
-        self._job, self._runtime, self._journal, self._standbys = job, runtime, journal, standbys
+        self._job, self._runtime, self._record, self._standbys = job, runtime, record, standbys
         self._plan, self._interruption = plan, interruption
         self._wiring = Wiring(job, runtime)
         self.ranks: list[Rank] = []
@@ -67,17 +65,19 @@ class LocalAttempt:
         return self._wiring.first_output
 
     def start(self) -> None:
-        self._journal.planned(self._plan)
+        self._record.planned(self._plan)
         self._start_ranks(lambda: self._standbys.prepare(self._plan.ranks, self._reason_to_stop))
 
     def await_end(self, last: Outcome | None) -> Cause | None:
-        """Returns this node's own cause, if any. `last` is the attempt that this recovers from."""
+        """Wait for a reason to stop. Returns the cause if it arose on this node, and else None.
+        `last` is the attempt before this one, from which the time of the recovery is recorded.
+        """
         self._supervise(last, launched=time.time())
         noticed, progress = time.time(), max((r.progress_at() for r in self.ranks), default=0)
         last_progress = progress and noticed - (time.monotonic() - progress)
         self._standbys.catch_up()
         memory_before = self._standbys.without_own_kills(self._memory_before)
-        evidence = Evidence(self._plan.world, memory_before, read_memory())
+        evidence = FailureContext(self._plan.world, memory_before, read_memory())
         if self._failed and not self._wiring.bad_output:
             self._await_true_cause()
         elif not (self._reason_to_stop() or self._wiring.bad_output):
@@ -93,17 +93,17 @@ class LocalAttempt:
 
     def stop(self, grace: Callable[[], float]) -> Outcome:
         self._wiring.keep_moving()
-        survivors = stop_tree(self._runtime, self.ranks, grace, self._job.spec)
+        survivors = stop_ranks(self._runtime, self.ranks, grace, self._job.spec)
         self._wiring.close()
         return self._outcome._replace(
-            cause=self._outcome.cause or self._wiring.bad_output,  # in a last line with no end
+            cause=self._outcome.cause or self._wiring.bad_output,  # --fail_on may match only now.
             ranks=tuple(rank.state() for rank in self.ranks),
             survivors=tuple(survivors),
             ended=time.time(),
             first_output=self._wiring.first_output,
         )
 
-    def _find_own_cause(self, evidence: Evidence) -> Cause | None:
+    def _find_own_cause(self, evidence: FailureContext) -> Cause | None:
         ends, other = [rank.state() for rank in self.ranks], self._interrupted
         if self._cannot_start or self._runtime.signals.stop:
             return self._cannot_start
@@ -111,9 +111,9 @@ class LocalAttempt:
         if bad and not (own and not own.secondhand and own.time < bad.time):
             return bad._replace(pid=next((end.pid for end in ends if end.rank == bad.rank), None))
         if not own and other and other.secondhand:
-            if other.kind != "rank":  # the coordinator was lost
+            if other.kind != "rank":  # The coordinator was lost.
                 return other
-            own = blame_stuck(ends, other)  # the victims may all be on other nodes
+            own = blame_stuck(ends, other)  # Those that it has brought down may be on other nodes.
         return explain(own, ends, evidence) if own and own is not other else None
 
     def _reason_to_stop(self) -> Cause | None:
@@ -129,16 +129,16 @@ class LocalAttempt:
             with reserved_descriptors():
                 prepare()
                 while self._unstarted:
-                    self._runtime.loop.step()  # thousands of starts must not hold up a signal
+                    self._runtime.loop.step()  # Thousands of starts must not hold up a signal.
                     if self._must_end():
                         break
                     self._start_rank(self._unstarted.popleft())
         except LaunchError as error:
-            self._cannot_start = Cause.now("launch", error.status, str(error))
+            self._cannot_start = cause_now("launch", error.status, str(error))
         except OSError as error:
             why = f"cannot start local rank {len(self.ranks)}: {error.strerror}"
             hint = "check the limits on processes and open files (ulimit -u, ulimit -n)"
-            self._cannot_start = Cause.now("launch", LAUNCH_FAILED, f"{why}; {hint}")
+            self._cannot_start = cause_now("launch", LAUNCH_FAILED, f"{why}; {hint}")
         self._describe()
 
     def _describe(self) -> None:
@@ -160,8 +160,8 @@ class LocalAttempt:
         return start_program(plan, environ, stdio)
 
     def _give_lead(self, port: int) -> None:
-        """A rank that comes before rank 0's store listens sleeps for about a second, which is
-        several times the rest of a warm restart.
+        """Wait for rank 0's store to listen. A rank that calls it sooner sleeps for about a second,
+        which is several times as long as the rest of a warm restart.
         """
         deadline = time.monotonic() + _LEAD
         while time.monotonic() < deadline and not is_taken(port):
@@ -174,18 +174,17 @@ class LocalAttempt:
             self._running -= 1
             if standby:
                 standby.line.read()
-            if standby and not standby.is_rank and not rank.sent:  # no failure of the job's
+            if standby and not standby.is_rank and not rank.sent:
+                # The standby has died before it ran the script, so the rank is started afresh.
                 self.ranks.remove(rank)
                 self._unstarted.append(rank.plan)
                 self._warm -= 1
                 return
             rank.on_exit(code, usage, may_read_files=not runtime.writer.is_silent_for(1))
-            self._journal.rank_ended(rank.state())
+            self._record.rank_ended(rank.state())
             self._failed |= code != 0 and not rank.sent
 
         if rank.plan.is_below_wrapper:
-            from nodelaunch.agent.wrapped import Wrapped
-
             rank.wrapped = Wrapped(
                 runtime, rank.plan, pid, on_exit, rank.stderr_and_signals, self._describe
             )
@@ -193,14 +192,12 @@ class LocalAttempt:
         self.ranks.append(rank)
         self._running += 1
         self._warm += bool(standby)
-        self._journal.note("start", rank=rank.plan.rank, pid=pid, warm=bool(standby))
+        self._record.note("start", rank=rank.plan.rank, pid=pid, warm=bool(standby))
         runtime.console.debug(f"rank {rank.plan.rank} is pid {pid}")
         if runtime.signals.suspended:
             send_signal(rank.process, signal.SIGSTOP)
 
     def _supervise(self, last: Outcome | None, launched: float) -> None:
-        import shutil  # noqa: F401  # for the clean-up: now it delays neither the ranks nor the exit
-
         keep_package()
         wiring = self._wiring
 
@@ -209,7 +206,7 @@ class LocalAttempt:
 
         while True:
             if last and (wiring.first_output or self._must_end()):
-                self._journal.recovered(last, self._plan, launched, wiring.first_output, self._warm)
+                self._record.recovered(last, self._plan, launched, wiring.first_output, self._warm)
                 last = None
             if self._must_end():
                 break

@@ -7,32 +7,48 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from nodelaunch.agent.rank import Rank
-from nodelaunch.config.spec import Spec
-from nodelaunch.host.processes import Process, catches, descendants
-from nodelaunch.report.lastwords import last_words
-from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.kernel import send_signal
-from nodelaunch.system.shells import commands_of, outlives
-from nodelaunch.system.tree import Tree
+from nodelaunch.control.lastwords import last_words
+from nodelaunch.spec.flags import Spec
+from nodelaunch.system.processes import Process, catches, commands_of, descendants, outlives
+from nodelaunch.system.rank import Rank
+from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.tree import Tree, send_signal
 
 _LOOK_EVERY = 0.02
 
 
-def stop_tree(
+def stop_ranks(
     runtime: Runtime, ranks: Sequence[Rank], grace: Callable[[], float], spec: Spec
 ) -> list[Process]:
-    """Signal the ranks, give them one shared grace, then kill. Returns any survivors.
+    """Signal the ranks, give them one shared grace, then kill. Returns any survivors."""
+    tree, signals = runtime.tree, runtime.signals
 
-    A rank's descendants are left alone until it has exited: it may need its DataLoader workers
-    to finish a checkpoint. Under --no_python, where the rank may be a shell in front of the real
-    trainer, the same holds for each of its descendants in turn; but a shell that traps the
-    signal would keep it from the trainer for ever.
+    def grace_unless_hurried() -> float:
+        return 0 if signals.hurry else grace()
+
+    # Under --no_python a rank may be a shell, with the real trainer some generations below it.
+    stop_tree(tree, ranks, signals.stop_signal, grace_unless_hurried, not spec.runs_python)
+    for rank in ranks:
+        if not rank.end:
+            rank.sent.add(signal.SIGKILL)
+    _await_wrappers(runtime, ranks, spec.wrap_timeout)
+    return tree.kill()
+
+
+def stop_tree(
+    tree: Tree, ranks: Sequence[Rank], signum: int, grace: Callable[[], float], by_generation: bool
+) -> None:
+    """Ask every process to end, and wait until all have or the grace is over.
+
+    A rank's descendants are left alone until it has exited, since it may need its DataLoader
+    workers to finish a checkpoint. With `by_generation`, the same holds for each descendant's own
+    descendants. The exception is a shell that handles the signal: it runs its handler only after
+    its foreground command has ended, so that command is signalled at once.
     """
-    tree, signum, began = runtime.tree, runtime.signals.stop_signal, time.monotonic()
+    began = time.monotonic()
 
-    def left() -> float:  # the grace can change, as when a signal overtakes a restart
-        return 0 if runtime.signals.hurry else began + grace() - time.monotonic()
+    def left() -> float:  # The grace can change, as when a signal comes during a restart.
+        return began + grace() - time.monotonic()
 
     told: set[tuple[int, int]] = set()
 
@@ -44,7 +60,7 @@ def stop_tree(
                 send_signal(process, signal.SIGCONT)
 
     running = {rank.process.pid: rank for rank in ranks if not rank.end}
-    # Listed first, so that what a trap goes on to run is left alone.
+    # These are listed before any signal is sent, so that what a shell's handler starts is spared.
     shells = [rank.process for rank in running.values() if outlives(rank.process, signum)]
     foreground = [command for shell in shells for command in commands_of(shell, background=False)]
     background = [command for shell in shells for command in commands_of(shell, background=True)]
@@ -55,7 +71,7 @@ def stop_tree(
     for process in tree.members():
         is_told = process.pid in running or process.pid in of_wrappers
         if signum == signal.SIGINT and process.group in groups and not is_told:
-            send_signal(process, signum)  # to the whole group, as from a terminal
+            send_signal(process, signum)  # SIGINT goes to the whole group, as from a terminal.
         send_signal(process, signal.SIGCONT)
     if signum != signal.SIGINT:
         tell(foreground, signal.SIGTERM)
@@ -64,21 +80,15 @@ def stop_tree(
     while not tree.is_empty() and left() > 0:
         if seen != (now := (tree.reaped, sum(not rank.end for rank in ranks))):
             seen = now
-            tell(_orphans(tree, ranks, topmost=not spec.runs_python), signal.SIGTERM)
-        if left() < grace() / 2:  # the trap has had its chance to pass the signal on
+            tell(_orphans(tree, ranks, by_generation), signal.SIGTERM)
+        if left() < grace() / 2:  # The shell's handler has had time to pass the signal on.
             tell(background, signal.SIGTERM)
         _hurry_ranks_that_lost_a_peer(ranks)
         tree.await_change(min(left(), _LOOK_EVERY), unless=lambda: left() <= 0)
 
-    for rank in ranks:
-        if not rank.end:
-            rank.sent.add(signal.SIGKILL)
-    _await_wrappers(runtime, ranks, spec.wrap_timeout)
-    return tree.kill()
-
 
 def _of_wrappers(ranks: Sequence[Rank]) -> set[int]:
-    """Each wrapper, and what it has started beside its rank."""
+    """The pids of each wrapper, and of what it has started other than its rank."""
     found: set[int] = set()
     for rank in ranks:
         if rank.has_wrapper_left:
@@ -88,14 +98,14 @@ def _of_wrappers(ranks: Sequence[Rank]) -> set[int]:
 
 
 def _await_wrappers(runtime: Runtime, ranks: Sequence[Rank], timeout: float) -> None:
-    """The ranks' time is over, and that of their wrappers begins."""
+    """Kill the ranks, and give their --wrap commands, such as profilers, time to write a file."""
     deadline, groups = time.monotonic() + timeout, {rank.child.pid for rank in ranks}
     while (of_wrappers := _of_wrappers(ranks)) and not runtime.signals.hurry:
         if time.monotonic() >= deadline:
             runtime.console.warning(f"--wrap has not finished in {timeout:g} s; see --wrap_timeout")
             return
         running = {rank.process.pid for rank in ranks if not rank.end}
-        for process in runtime.tree.members():  # daemons are spared: they may be a wrapper's
+        for process in runtime.tree.members():  # Daemons are spared, as they may be a wrapper's.
             is_of_rank = process.group in groups or process.pid in running
             if is_of_rank and process.pid not in of_wrappers:
                 send_signal(process, signal.SIGKILL)
@@ -114,7 +124,7 @@ def _hurry_ranks_that_lost_a_peer(ranks: Sequence[Rank]) -> None:
                 rank.ask_to_stop(signal.SIGTERM)
 
 
-def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
+def _orphans(tree: Tree, ranks: Sequence[Rank], by_generation: bool) -> list[Process]:
     """The processes that no running rank can still need."""
     running = {rank.process.pid for rank in ranks if not rank.end}
     running |= {rank.child.pid for rank in ranks if rank.has_wrapper_left}
@@ -122,9 +132,10 @@ def _orphans(tree: Tree, ranks: Sequence[Rank], topmost: bool) -> list[Process]:
     found: dict[int, Process] = {}
     for process in tree.members(without=running):
         if process.parent == os.getpid():
-            # A daemon that left its group could be any rank's, so it waits for the last one.
+            # A daemon that has left its group could be any rank's, so it stays until all have
+            # ended.
             if not running or process.group in ended:
                 found[process.pid] = process
-        elif process.parent in found and not topmost:
+        elif process.parent in found and not by_generation:
             found[process.pid] = process
     return list(found.values())

@@ -7,52 +7,18 @@ import os
 import time
 from functools import partial
 
-from nodelaunch.agent.job import NodeJob
-from nodelaunch.agent.rank import Rank
-from nodelaunch.output.logfile import LogFile
-from nodelaunch.output.stream import Stream
-from nodelaunch.output.terminal import open_pty, size_of
-from nodelaunch.plan.ranks import RankPlan
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.control.causes import Cause
+from nodelaunch.diagnose.failon import FailOn
+from nodelaunch.spec.plan import RankPlan
+from nodelaunch.system.feature import NodeJob
+from nodelaunch.system.logs import LogFile
+from nodelaunch.system.rank import Rank
+from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.signals import cause_now
 from nodelaunch.system.spawn import Stdio
+from nodelaunch.system.starting import Outputs
+from nodelaunch.system.stream import Stream
 from nodelaunch.wording import quoted
-
-
-def is_typed_at(job: NodeJob, runtime: Runtime, plan: RankPlan) -> bool:
-    """Line editing needs stdout to be a terminal too. That invites colour codes, so where it is
-    also logged, the user has to ask.
-    """
-    spec = job.spec
-    at_terminal = plan.rank == spec.stdin_rank and runtime.console.out.is_terminal and os.isatty(0)
-    return at_terminal and ("stdin_rank" in spec.given or not plan.routes[0].files)
-
-
-class Outputs:
-    """A rank's stdout and stderr. A standby has them early, and what it prints waits in them."""
-
-    def __init__(self, job: NodeJob, runtime: Runtime, plan: RankPlan) -> None:
-        self.is_terminal = is_typed_at(job, runtime, plan)
-        self._open: list[int] = []
-        try:
-            self._open += open_pty(size_of(1)) if self.is_terminal else os.pipe()
-            # tqdm and wandb ask whether stderr is a terminal.
-            size = runtime.console.stderr_size if plan.routes[1].console else None
-            self._open += open_pty(size) if size else os.pipe()
-        except OSError:
-            self.close()
-            raise
-        self.writers = (self._open[1], self._open[3])
-        self._readers = self._open[::2]
-
-    def take_readers(self) -> list[int]:
-        readers, self._readers, self._open = self._readers, [], list(self.writers)
-        return readers
-
-    def close(self) -> None:
-        self._readers = []
-        while self._open:
-            os.close(self._open.pop())
 
 
 class Wiring:
@@ -60,11 +26,9 @@ class Wiring:
         self._job, self._runtime = job, runtime
         self._logs: dict[str, LogFile] = {}
         self.streams: list[Stream] = []
-        self.first_output = 0.0  # when any rank first printed
-        self.bad_output: Cause | None = None  # the first line that --fail_on has matched
+        self.first_output = 0.0  # When any rank first printed, in seconds since the epoch.
+        self.bad_output: Cause | None = None  # For the first line that --fail_on has matched.
         if job.spec.fail_on:
-            from nodelaunch.output.failon import FailOn
-
             self._fail_on = FailOn(job.spec.fail_on, runtime.console.warning)
 
     def connect(
@@ -109,7 +73,7 @@ class Wiring:
         if not self.bad_output and (match := self._fail_on.find(lines)):
             what = f"printed a line that matches --fail_on {quoted(match.pattern)}"
             summary = f"rank {plan.rank} on {plan.host} {what}: {quoted(match.line, 200)}"
-            cause = Cause.now("rank", 1, summary)
+            cause = cause_now("rank", 1, summary)
             self.bad_output = cause._replace(rank=plan.rank, host=plan.host, error=match.line)
 
     def keep_moving(self) -> None:
@@ -127,4 +91,4 @@ class Wiring:
     def _open_log(self, path: str | None) -> None:
         if path and path not in self._logs:
             self._logs[path] = LogFile(path, self._job.spec.log_max_size, self._job.spec.log_keep)
-            self._runtime.writer.write([self._logs[path]], b"")  # so that it exists
+            self._runtime.writer.write([self._logs[path]], b"")  # This creates the file.

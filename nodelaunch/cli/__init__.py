@@ -1,1 +1,1 @@
-"""Flags in, a typed spec out: one file a command."""
+"""The ways in: one file for each command, and launch(), through which a program starts ranks."""

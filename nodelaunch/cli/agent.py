@@ -1,19 +1,28 @@
-"""The default command: supervise this node's ranks."""
+"""The default command: supervise this node's ranks, for the user or for another program."""
 
 from __future__ import annotations
 
+import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 
-from nodelaunch.agent.job import NodeJob
-from nodelaunch.agent.local import run_agent
+from nodelaunch.agent.setup import JobSetup
+from nodelaunch.agent.starter import run_agent
 from nodelaunch.cli.commands import COMMANDS
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.report.origins import tell_origins
-from nodelaunch.report.text import describe_idle_flags, describe_world
+from nodelaunch.record.plans import describe_idle_flags, describe_world, show_ranks
+from nodelaunch.record.results import write_result
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.tasks import is_submitted
+from nodelaunch.spec.variables import CALL
+from nodelaunch.system.defaults import apply_defaults, tell_origins
+from nodelaunch.system.feature import Starter
+from nodelaunch.system.files import remove_folder
+from nodelaunch.system.signals import cause_now
+from nodelaunch.system.tree import die_with
 from nodelaunch.wording import closest, quoted
 
 HELP = """
@@ -64,14 +73,17 @@ def run_here(
     typed: Spec | None = None,
 ) -> int:
     """`typed` is the user's command line, unless another program has asked for the launch."""
-    job = NodeJob(spec, environ)
-    job.typed = None if job.is_submitted else typed
-    job.result_folder = result_folder or job.result_folder
+    starter, features = Starter(typed=typed), []
+    if is_submitted(environ):
+        from nodelaunch.slurm.agent import SubmittedJob, describe_starter
+
+        starter, features = describe_starter(spec, environ), [SubmittedJob]
+    job = JobSetup(spec, environ, starter._replace(result_folder=result_folder))
     if spec.dry_run:
         return _dry_run(job)
     with job.prepared():
         on_start()
-        return run_agent(job)
+        return run_agent(job, features)
 
 
 def _refuse_if_meant_for_a_command(spec: Spec) -> None:
@@ -79,16 +91,13 @@ def _refuse_if_meant_for_a_command(spec: Spec) -> None:
     if spec.is_job_file:
         raise LaunchError(f"{quoted(script)} is a job file; give it to nodelaunch submit")
     if "." not in script and not os.path.exists(script):
-        for command in closest(
-            script, [*(COMMANDS.keys() - {"stop", "restart"}), "--help"]
-        ):  # never one that stops ranks
+        harmless = COMMANDS.keys() - {"stop", "restart"}  # never suggest one that stops ranks
+        for command in closest(script, [*harmless, "--help"]):
             problem = f"there is no script {quoted(script)}, and a command must be the first word"
             raise LaunchError(f"{problem}; did you mean nodelaunch {command}?")
 
 
-def _dry_run(job: NodeJob) -> int:
-    from nodelaunch.report.plans import show_ranks
-
+def _dry_run(job: JobSetup) -> int:
     spec, plan = job.spec, job.plan()
     notes = [f"would start {describe_world(plan)}", *describe_idle_flags(spec, plan)]
     if plan.world.has_rendezvous:
@@ -97,3 +106,29 @@ def _dry_run(job: NodeJob) -> int:
         print(f"nodelaunch: {note}", file=sys.stderr)
     print(show_ranks(plan.ranks, spec.json))
     return 0
+
+
+def torchrun(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    """Left to itself torchrun starts one rank, where nodelaunch starts one for each GPU."""
+    spec = parse(Spec, argv, environ)
+    is_counted = spec.nproc_per_node or spec.world_info or spec.gpus_per_rank
+    return launch(spec if is_counted else spec.replace(nproc_per_node=1), environ)
+
+
+def for_python(argv: Sequence[str], environ: Mapping[str, str]) -> int:
+    """The caller reads the cause from its folder."""
+    environ = dict(environ)
+    caller, folder, import_path, turned_off = json.loads(environ.pop(CALL))
+    die_with(caller, signal.SIGTERM)
+    if import_path:
+        inherited = filter(None, environ.get("PYTHONPATH", "").split(":"))
+        environ["PYTHONPATH"] = ":".join(dict.fromkeys([*import_path, *inherited]))
+    try:
+        spec = apply_defaults(Spec.from_argv(argv).turn_off(turned_off), environ)
+        return launch(spec, environ, result_folder=folder)
+    except LaunchError as error:
+        write_result(folder, environ, cause_now("launch", error.status, str(error)))
+        return error.status
+    finally:
+        if os.getppid() != caller:
+            remove_folder(folder)

@@ -1,25 +1,29 @@
-"""nodelaunch check: prove that ranks can all-reduce, and find the host that cannot."""
+"""nodelaunch check: prove that ranks can all-reduce, and find the host, device or link that fails
+or is slow.
+"""
 
 from __future__ import annotations
 
 import json
+import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
 from nodelaunch.cli.run import main as run_main
 from nodelaunch.cli.run import parse_run
-from nodelaunch.config.commandflags import CheckSpec
-from nodelaunch.config.runspec import RunSpec
+from nodelaunch.diagnose.selftest import MARK
 from nodelaunch.errors import LaunchError
-from nodelaunch.remote.inputs import find_hosts
-from nodelaunch.remote.selftest import MARK
-from nodelaunch.report.speeds import Matmul, Slow, find_slow_devices, find_slow_links
+from nodelaunch.remote.hosts import find_hosts
+from nodelaunch.spec.commandflags import CheckSpec, RunSpec
 from nodelaunch.wording import quoted, table
 
+_SLOW_GPU = 0.8  # of the median of its kind; sound ones differ by a few percent
+_SLOW_CPU = 0.4  # cores are shared, and their clocks vary
+_SLOW_LINK = 0.4  # of the fastest, as one slow host slows two of what may be only three links
 HELP = """
 usage: nodelaunch check [FLAGS]
 
@@ -38,6 +42,48 @@ _COLUMNS = {
     "files": "open files",
     "memlock": "memlock",
 }
+
+
+class Matmul(NamedTuple):
+    host: str
+    rank: int
+    device: str  # such as cuda:3
+    model: str
+    flops: float
+
+
+class Slow(NamedTuple):
+    kind: str  # "device" or "link"
+    hosts: tuple[str, ...]
+    rank: int | None
+    summary: str
+
+
+def find_slow_devices(timings: Sequence[Matmul]) -> Iterator[Slow]:
+    for model in dict.fromkeys(timing.model for timing in timings):
+        alike = [timing for timing in timings if timing.model == model]
+        usual = statistics.median_high(timing.flops for timing in alike)
+        for host, rank, device, _, flops in alike:
+            if flops < usual * (_SLOW_CPU if device == "cpu" else _SLOW_GPU):
+                speed = f"multiplies matrices at {flops / usual:.0%} of the usual speed"
+                yield Slow("device", (host,), rank, f"{device} of {host} (rank {rank}) {speed}")
+
+
+def find_slow_links(rates: Mapping[tuple[str, str], float]) -> Iterator[Slow]:
+    """`rates` are between each host and the next, in a ring. A host with two slow links is slow."""
+    best = max(rates.values(), default=0)
+    slow = {pair: rate for pair, rate in rates.items() if rate < best * _SLOW_LINK}
+    hosts = [host for host, _ in slow if any(host == other for _, other in slow)]
+    for host in hosts:
+        share = max(rate for pair, rate in slow.items() if host in pair) / best
+        speed = f"all-reduces with both its neighbours at {share:.0%} of the best speed"
+        yield Slow("link", (host,), None, f"{host} {speed}")
+    for pair, rate in slow.items():
+        if not set(pair).intersection(hosts):
+            speed = f"all-reduces at {rate / best:.0%} of the best speed"
+            yield Slow("link", pair, None, f"the link between {' and '.join(pair)} {speed}")
+
+
 Facts = dict[str, Any]
 
 
@@ -133,7 +179,7 @@ def _as_json(
 def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
     quietly = flags.replace(module=1, no_local_rank=1, quiet=1, no_defaults=1)
     quietly = quietly.replace(snapshot_dir=None, resume_from=None)  # they are the real job's
-    return [*quietly.argv(), "nodelaunch.remote.selftest", str(spec.timeout)]
+    return [*quietly.argv(), "nodelaunch.diagnose.selftest", str(spec.timeout)]
 
 
 def _run(argv: Sequence[str], environ: Mapping[str, str]) -> Trial:

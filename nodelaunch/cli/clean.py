@@ -8,14 +8,13 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import CleanFlags
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.processes import Process, all_processes
-from nodelaunch.monitors.live import LiveJob, find_jobs
-from nodelaunch.report.text import describe_survivors
+from nodelaunch.spec.commandflags import CleanFlags
 from nodelaunch.system.files import remove_folder
-from nodelaunch.system.kernel import send_signal, tag_of
-from nodelaunch.system.tree import KILL_WAIT
+from nodelaunch.system.processes import Process, all_processes
+from nodelaunch.system.runtime import describe_survivors
+from nodelaunch.system.statefolder import LiveJob, find_jobs
+from nodelaunch.system.tree import KILL_WAIT, send_signal, tag_of
 from nodelaunch.wording import counted, quoted
 
 HELP = """

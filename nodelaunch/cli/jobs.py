@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import JobFlags, StopFlags, WaitFlags
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, all_entries, named
 from nodelaunch.jobs.logs import Log, Printer
 from nodelaunch.jobs.states import Job, await_jobs, stop_jobs, to_wait_for
+from nodelaunch.spec.commandflags import JobFlags, StopFlags, WaitFlags
 from nodelaunch.wording import quoted, table
 
 HELP = """

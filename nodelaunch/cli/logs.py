@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nodelaunch.cli import jobs
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import LogsFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries
 from nodelaunch.jobs.logs import Choice, Log, Printer, rank_logs
-from nodelaunch.jobs.reading import find_records
 from nodelaunch.jobs.states import look
 from nodelaunch.jobs.targets import Target, find_target, find_targets, of_entry
-from nodelaunch.report.history import fold
+from nodelaunch.record.history import fold
+from nodelaunch.record.reading import find_records
+from nodelaunch.spec.commandflags import LogsFlags
 
 HELP = """
 usage: nodelaunch logs [FLAGS] [JOB]

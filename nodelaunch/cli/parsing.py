@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from nodelaunch.config.options import Option, Options
-from nodelaunch.config.spec import Spec
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.defaults import apply_defaults
+from nodelaunch.spec.commandflags import RunSpec, SubmitSpec
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.options import Option, Options
+from nodelaunch.system.defaults import apply_defaults
 from nodelaunch.wording import closest, quoted
 
 T = TypeVar("T", bound=Options)
@@ -67,9 +68,6 @@ def _read_flag(word: str, names: Mapping[str, str], kind: type[Options]) -> tupl
 
 
 def _describe_unknown(typed: str, flag: str, kind: type[Options]) -> str:
-    from nodelaunch.config.runspec import RunSpec
-    from nodelaunch.config.submitspec import SubmitSpec
-
     others: dict[str, type[Options]] = {"run": RunSpec, "submit": SubmitSpec}
     for command, other in others.items():
         if kind is Spec and flag in other.spellings():

@@ -8,15 +8,15 @@ import time
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import ReportFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import ask_status
-from nodelaunch.jobs.reading import Records, find_records
 from nodelaunch.jobs.states import ENDED, look
 from nodelaunch.jobs.targets import Target, find_target
-from nodelaunch.report import summary
-from nodelaunch.report.history import History, fold
-from nodelaunch.report.page import render_page
+from nodelaunch.record import report as summary
+from nodelaunch.record.history import History, fold
+from nodelaunch.record.page import render_page
+from nodelaunch.record.reading import RecordFiles, find_records
+from nodelaunch.spec.commandflags import ReportFlags
 from nodelaunch.wording import counted, quoted
 
 HELP = """
@@ -51,7 +51,7 @@ def _read(target: Target, environ: Mapping[str, str]) -> History:
     if state == "running":
         ask_status([target], "report")
     folder = target.folder
-    records = find_records(folder) if os.path.isdir(folder) else Records()
+    records = find_records(folder) if os.path.isdir(folder) else RecordFiles()
     if not (job or records.job or records.nodes):
         raise LaunchError(f"there is no record of a job in {folder}; name a job's --log_dir")
     now = time.time() if state in ("running", "pending") else 0

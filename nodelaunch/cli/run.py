@@ -8,18 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nodelaunch.cli.parsing import parse_as_typed
-from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.values import OWN_PID
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.defaults import apply_defaults
-from nodelaunch.host.environment import with_interpreter_on_path
-from nodelaunch.host.machine import read_machine
-from nodelaunch.plan.agents import agent_spec, needs_counting, plan_offline
-from nodelaunch.plan.devices import visible_devices
-from nodelaunch.plan.envfile import apply_settings, gather_settings
-from nodelaunch.remote.inplace import place_run
-from nodelaunch.remote.inputs import Launch, is_this_host, read_env_files
-from nodelaunch.report.origins import tell_origins
+from nodelaunch.record.plans import show_ranks
+from nodelaunch.remote.hosts import Launch, is_this_host, place_run, read_env_files
+from nodelaunch.spec.agents import agent_spec, needs_counting, plan_offline
+from nodelaunch.spec.commandflags import RunSpec
+from nodelaunch.spec.envfile import apply_settings, gather_settings
+from nodelaunch.spec.machine import visible_devices
+from nodelaunch.spec.values import OWN_PID
+from nodelaunch.system.defaults import apply_defaults, tell_origins
+from nodelaunch.system.machine import read_machine
+from nodelaunch.system.programs import with_interpreter_on_path
 from nodelaunch.wording import quoted
 
 T = TypeVar("T", bound=RunSpec)
@@ -79,8 +78,6 @@ def _start(launch: Launch) -> int:
     if spec.no_ssh or (len(hosts) == 1 and is_this_host(hosts[0]) and not elsewhere):
         return _run_one_node(launch)
     if spec.dry_run and not (spec.binds or needs_counting(spec, hosts)):
-        from nodelaunch.report.plans import show_ranks
-
         print("nodelaunch: planned without asking the hosts", file=sys.stderr)
         print(show_ranks(plan_offline(spec, hosts, sys.executable), spec.json))
         return 0

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.options import Options
+from nodelaunch.control.stacks import describe_ranks
+from nodelaunch.diagnose.stacks import take_stacks
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import request
-from nodelaunch.jobs.targets import find_target
-from nodelaunch.monitors.live import LiveJob, find_jobs
-from nodelaunch.monitors.stackrequests import ask_launcher, takes_requests
-from nodelaunch.monitors.stacks import take_stacks
-from nodelaunch.report.hang import describe_ranks
+from nodelaunch.jobs.targets import Target, find_target
+from nodelaunch.spec.options import Options
+from nodelaunch.system.statefolder import LiveJob, find_jobs
 from nodelaunch.wording import quoted
 
 HELP = """
@@ -34,14 +33,21 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     for job in jobs:
         if not wanted or _names(job).intersection(wanted):
             print(f"{job.script} (pid {job.launchers[0].pid}): ", end="")
-            if takes_requests(job):
-                print(ask_launcher(job))
-            else:
-                print(describe_ranks(take_stacks(job.ranks, environ)))
+            print(_describe(job, environ))
     for word in wanted:
         if not any(word in _names(job) for job in jobs):
             print(_ask_by_name(word, jobs, environ))
     return 0
+
+
+def _describe(job: LiveJob, environ: Mapping[str, str]) -> str:
+    if not job.has_peers:  # Taken from here, the stacks come even if the launcher is stuck.
+        return describe_ranks(take_stacks(job.ranks, environ))
+    try:
+        target = Target(job.id, job.script, job.folder, live=job)
+        return request(target, "stacks", "", environ, _PATIENCE).text
+    except (LaunchError, OSError):
+        return "its launcher did not answer"
 
 
 def _ask_by_name(word: str, here: Sequence[LiveJob], environ: Mapping[str, str]) -> str:
@@ -54,9 +60,8 @@ def _ask_by_name(word: str, here: Sequence[LiveJob], environ: Mapping[str, str])
             raise LaunchError(problem, 1) from None
         raise LaunchError(str(error), 1) from None
     answer = request(target, "stacks", "", environ, _PATIENCE)
-    if not (answer.is_done and answer.text):
-        why = answer.text or "it runs an older nodelaunch; run stacks on one of its nodes"
-        raise LaunchError(f"job {target.id}: {why}", 1)
+    if not answer.is_done:
+        raise LaunchError(f"job {target.id}: {answer.text}", 1)
     return f"job {target.id}: {answer.text}"
 
 

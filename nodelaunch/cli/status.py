@@ -12,18 +12,18 @@ from dataclasses import asdict, replace
 
 from nodelaunch.cli import jobs
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import StatusFlags
+from nodelaunch.control.news import Setback, Status
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import ask_status
 from nodelaunch.jobs.entries import all_entries
-from nodelaunch.jobs.reading import find_records
 from nodelaunch.jobs.states import ENDED, Job, State, look
 from nodelaunch.jobs.targets import Target, find_target, find_targets, in_the_foreground, of_entry
-from nodelaunch.protocol.operating import Setback, Status
-from nodelaunch.report.history import fold
-from nodelaunch.report.runrecord import SETBACKS
-from nodelaunch.report.status import COLUMNS, cells, describe_setback, rank_table, status_fields
-from nodelaunch.report.summary import details
+from nodelaunch.record.formats import SETBACKS
+from nodelaunch.record.history import fold
+from nodelaunch.record.reading import find_records
+from nodelaunch.record.report import details
+from nodelaunch.record.status import COLUMNS, cells, describe_setback, rank_table, status_fields
+from nodelaunch.spec.commandflags import StatusFlags
 from nodelaunch.wording import printable, table
 
 HELP = """
@@ -69,7 +69,9 @@ def _watch(target: Target, flags: StatusFlags, environ: Mapping[str, str]) -> No
         if statuses and not flags.json:
             rows = max(os.get_terminal_size().lines - 8, 5) if is_screen else None
             text += f"\n\n{rank_table(statuses[target], rows)}"
-        print("\x1b[H\x1b[J" * is_screen + text + "\n" * (not flags.json), flush=True)
+        if is_screen:
+            text = f"\x1b[H\x1b[J{text}"
+        print(text, end="\n" if flags.json else "\n\n", flush=True)
         if found[target].state in ENDED or not (target.entry or found[target].state == "running"):
             return
         time.sleep(max(began + _REFRESH - time.monotonic(), 0))

@@ -6,10 +6,10 @@ import signal as signals
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import SteerFlags
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.asking import request
 from nodelaunch.jobs.targets import find_target
+from nodelaunch.spec.commandflags import SteerFlags
 from nodelaunch.wording import quoted
 
 HELP = """

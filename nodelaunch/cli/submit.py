@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.jobs import as_json, follow
 from nodelaunch.cli.parsing import parse_as_typed
-from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.jobs.entries import entries_of
 from nodelaunch.jobs.states import look
 from nodelaunch.jobs.submitting import complete, script_if_dry, submit_job
-from nodelaunch.plan.envfile import match_patterns
-from nodelaunch.report.origins import tell_origins
+from nodelaunch.spec.commandflags import SubmitSpec
+from nodelaunch.spec.envfile import match_patterns
+from nodelaunch.system.defaults import tell_origins
 
 HELP = """
 usage: nodelaunch submit [FLAGS] SCRIPT [ARGS...]

@@ -8,24 +8,29 @@ from __future__ import annotations
 
 import json
 import os
-import posix  # the tools patch these functions in `os`
+import posix
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nodelaunch.plan.names import TRACED_PROGRAM, TRACER
-from nodelaunch.report.outcome import status_of
-from nodelaunch.system.interpreter import own_command
+from nodelaunch.cli.commands import COMMANDS
+from nodelaunch.spec.variables import TRACED_PROGRAM, TRACER
+from nodelaunch.system.keptpackage import own_command
 from nodelaunch.system.signals import FORWARDED, STOPPING
+from nodelaunch.wording import status_of
+
+
+def starts_ranks(argv: Sequence[str]) -> bool:
+    return not argv or argv[0] == "run" or argv[0] not in COMMANDS
 
 
 def run_outside_tracer(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     forms = {"script": [TRACED_PROGRAM], "module": ["-m", TRACED_PROGRAM]}
     told = {name: _as_traced([sys.executable, "-u", *words]) for name, words in forms.items()}
     code = (
-        f"from nodelaunch.system.kernel import die_with; die_with({os.getpid()}); "
+        f"from nodelaunch.system.tree import die_with; die_with({os.getpid()}); "
         "from nodelaunch.cli.main import main; main()"
     )
     command = [*own_command(code), *argv]

@@ -1,1 +1,1 @@
-"""The coordinator and its policies. Nothing here does I/O or reads a clock."""
+"""The messages, and every decision about a job. Nothing here does I/O or reads a clock."""

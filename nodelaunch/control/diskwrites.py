@@ -4,30 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from nodelaunch.control.roster import Roster
-from nodelaunch.protocol.commands import Alert, Command
-from nodelaunch.protocol.snapshots import NO_COPY, Copy, DiskState, Prune, Write, Written
+from nodelaunch.control.commands import Alert, Command
+from nodelaunch.control.membership import Membership
+from nodelaunch.control.snapshotmessages import NO_COPY, Copy, DiskState, Prune, Write, Written
 from nodelaunch.wording import duration
 
 _RETRY_AFTER = 60.0
-_WRITERS_TO_TRY = 3  # of replicated state, before a write has failed
+_WRITERS_TO_TRY = 3  # A write of replicated state has failed once so many nodes have tried it.
 
 
 class DiskWrites:
-    def __init__(self, state: DiskState, roster: Roster, send: Callable[[Command], object]) -> None:
-        self.state, self._roster, self._send = state, roster, send
-        self._answers: dict[str, Written] = {}  # to the write that is under way, by agent
+    def __init__(
+        self, state: DiskState, membership: Membership, send: Callable[[Command], object]
+    ) -> None:
+        self.state, self._membership, self._send = state, membership, send
+        self._answers: dict[str, Written] = {}  # By agent, for the write that is under way.
         self._writers: Sequence[str] = ()
         self._awaited: set[str] = set()
-        self._fallbacks: list[str] = []  # who else could write replicated state
+        self._fallbacks: list[str] = []  # The nodes to try next, should this writer fail.
 
     def start(self, copy: Copy, holders: Sequence[str], is_urgent: bool) -> None:
-        live = [agent for agent in holders if self._roster.is_live(agent)] or [holders[0]]
+        live = [agent for agent in holders if self._membership.is_live(agent)] or [holders[0]]
         writer, *self._fallbacks = [""] if copy.world else live[:_WRITERS_TO_TRY]
         self._order(Write(0, copy, writer, is_urgent), holders)
 
     def resume(self, holders: Sequence[str]) -> None:
-        """For a new coordinator. The agents repeat their answers to it."""
+        """Await the answers to the write that is under way. Agents repeat them to a successor."""
         if write := self.state.write:
             self._expect([write.writer] if write.writer else holders)
 
@@ -65,14 +67,14 @@ class DiskWrites:
 
     def _expect(self, writers: Sequence[str]) -> None:
         self._writers, self._answers = writers, {}
-        self._awaited = set(filter(self._roster.is_live, writers))
+        self._awaited = set(filter(self._membership.is_live, writers))
 
     def _problem_of(self, agent: str) -> str:
-        host = self._roster.agents[agent].host
+        host = self._membership.host(agent)
         if agent not in self._answers:
             return f"{host} has gone with its part"
         problem = self._answers[agent].problem
-        return f"{problem}, on {host}" if problem and len(self._roster.agents) > 1 else problem
+        return f"{problem}, on {host}" if problem and len(self._membership.agents) > 1 else problem
 
     def _fail(self, copy: Copy, problem: str, now: float) -> None:
         state = self.state
@@ -83,7 +85,8 @@ class DiskWrites:
             )
             self._send(Alert("write_failed", text))
         due = min(state.due, now + _RETRY_AFTER)
-        newest = NO_COPY if state.newest == copy else state.newest  # its folder may have gone
+        # A check of a written step has failed.
+        newest = NO_COPY if state.newest == copy else state.newest
         self.state = state._replace(write=None, problem=problem, due=due, newest=newest)
 
     def _succeed(self, write: Write, used_by: int) -> None:

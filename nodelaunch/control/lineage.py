@@ -1,11 +1,23 @@
-"""Which snapshot an attempt resumes from, and which may be deleted. Both follow from descent."""
+"""Which snapshot an attempt resumes from, when it rolls back to an older one, and which may be
+deleted. All follow from which snapshot was trained on from which.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 
-from nodelaunch.protocol.snapshots import Choice, Copy, Lineage, Offered, Snapshot, Stored
+from nodelaunch.control.snapshotmessages import (
+    Choice,
+    Copy,
+    Lineage,
+    Offered,
+    Rollback,
+    Snapshot,
+    Stored,
+)
+
+_PATIENCE_FACTOR = 4
 
 
 def is_ancestor(older: Copy, copy: Copy, lineage: Lineage) -> bool:
@@ -15,8 +27,8 @@ def is_ancestor(older: Copy, copy: Copy, lineage: Lineage) -> bool:
 
 
 def lineage_after(loaded: Snapshot, origins: Collection[int]) -> Lineage:
-    """Of the saves that follow a load. It names only the `origins` of which a copy still exists,
-    and so stays short over thousands of restarts.
+    """The lineage of the saves that follow a load. It names only the `origins` of which a copy
+    still exists, and so stays short over thousands of restarts.
     """
     inherited = (*loaded.lineage.ancestors, loaded.copy) if not loaded.is_in_source else ()
     return loaded.lineage._replace(ancestors=tuple(c for c in inherited if c.origin in origins))
@@ -34,7 +46,7 @@ def candidates(offers: Collection[Offered], newest: Snapshot) -> list[Snapshot]:
         found = [newest, *_ancestors(newest, own, in_memory)]
     else:
         found = list(_in_folder(own))
-        if source:  # a requeue goes on from its own state, and a new --resume_from does not
+        if source:  # Own steps count only if they began from this same --resume_from.
             found = list(takewhile(lambda each: each.lineage.source == source, found))
     if source and (not newest.copy or newest.lineage.source == source):
         in_source = _in_folder([step for step in stored if step.is_in_source])
@@ -46,7 +58,9 @@ def candidates(offers: Collection[Offered], newest: Snapshot) -> list[Snapshot]:
 
 
 def choose(offers: Collection[Offered], snapshots: Iterable[Snapshot]) -> Choice:
-    """The first of these that every node can have. With none, the action is "use"."""
+    """The first of `snapshots` that every node can get. If there is none, the choice is to "use"
+    no copy, which means to start afresh.
+    """
     passed_over: list[tuple[Copy, str]] = []
     for snapshot in snapshots:
         copy, problems = snapshot.copy, [_why_unreadable(offer, snapshot) for offer in offers]
@@ -55,13 +69,13 @@ def choose(offers: Collection[Offered], snapshots: Iterable[Snapshot]) -> Choice
         problem = next(filter(None, lacking), "")
         can_fetch = bool(holders) and not copy.world
         if copy.world not in (0, next(iter(offers)).size):
-            action = "misfit" if not all(problems) else ""
+            action = "other_world" if not all(problems) else ""
         elif len(holders) == len(offers):
             action = "use"
         elif can_fetch and all(offer.has_group for offer in offers):
             action = "fetch"
         elif not problem or not (copy.world or holders or all(problems)):
-            action = "read"  # replicated state that one node can read is then fetched from it
+            action = "read"  # If only some nodes can read replicated state, the rest then fetch it.
         else:
             action = "refuse" if can_fetch else ""
         if action:
@@ -79,7 +93,7 @@ def _why_unreadable(offer: Offered, snapshot: Snapshot) -> str:
 
 
 def _merged(steps: Iterable[Stored]) -> list[Stored]:
-    """One for each step. Where nodes do not share the folder, their records can differ."""
+    """One record for each step. Where nodes do not share the folder, their records can differ."""
     found: dict[tuple[Copy, bool], Stored] = {}
     for step in sorted(steps, key=lambda step: (bool(step.lineage), step.was_whole, step.used_by)):
         found[step.copy, step.is_in_source] = step
@@ -87,8 +101,8 @@ def _merged(steps: Iterable[Stored]) -> list[Stored]:
 
 
 def precedence(step: Stored) -> tuple[int, int, Copy]:
-    """A new job resumes from the greatest. Steps that were saved without a load must not hide those
-    that were there before them.
+    """A new job resumes from the step for which this is greatest. Steps that were saved without a
+    load must not hide those that were there before them.
     """
     return -(step.lineage.unloaded_since if step.lineage else 0), step.used_by, step.copy
 
@@ -121,8 +135,8 @@ def _ancestors(
 
 
 def to_prune(steps: Collection[Stored], newest: Copy, keep: int) -> list[Copy]:
-    """What may go, now that `newest` is whole on disk. With it, `keep` of its ancestors stay: the
-    latest few, the oldest, and between those some at distances that grow by a steady factor.
+    """The steps to delete, now that `newest` is whole on disk. With it, `keep` of its ancestors
+    stay: the latest few, the oldest, and between those some at distances that grow steadily.
     """
     record = next((step for step in steps if step.copy == newest), None)
     if not (record and record.lineage and record.was_whole):
@@ -131,10 +145,49 @@ def to_prune(steps: Collection[Stored], newest: Copy, keep: int) -> list[Copy]:
     # Of a step that was saved twice, the later copy replaces the earlier.
     whole = sorted([*(step.copy for step in ancestors if step.was_whole), newest])
     kept = list({copy.step: copy for copy in whole}.values())
-    doomed = [step.copy for step in ancestors if step.copy not in kept]
+    unneeded = [step.copy for step in ancestors if step.copy not in kept]
     recent = min(keep, max(2, (keep + 1) // 2))
     while len(kept) > keep:
         ages = [newest.step - copy.step + 1 for copy in kept]
         gaps = {n: ages[n - 1] / ages[n + 1] for n in range(1, len(kept) - recent)}
-        doomed.append(kept.pop(min(gaps, key=gaps.__getitem__) if keep > recent else 0))
-    return doomed
+        unneeded.append(kept.pop(min(gaps, key=gaps.__getitem__) if keep > recent else 0))
+    return unneeded
+
+
+# Rolling back
+
+
+def step_to_go_below(rollback: Rollback, newest: Snapshot) -> int | None:
+    """The step below which to look for a snapshot; None unless a rollback is due. Each rollback
+    goes further back than the one before.
+    """
+    if not newest.copy or rollback.failures < rollback.limit:
+        return None
+    return newest.copy.step if rollback.tried < 0 else min(newest.copy.step, rollback.tried)
+
+
+def after_going_back(rollback: Rollback, left: Snapshot, step: int) -> Rollback:
+    left = max(left, rollback.left, key=lambda snapshot: snapshot.copy.step)
+    return rollback._replace(failures=0, left=left, tried=step)
+
+
+def after_attempt(
+    rollback: Rollback, newest: Snapshot, has_advanced: bool, signature: str
+) -> tuple[Rollback, Snapshot]:
+    """For an attempt that has not succeeded. `signature` is that of its failure, if it had one.
+    Also returns the state that the job goes on from.
+    """
+    left = rollback.left
+    if left.copy and newest.copy.step > left.copy.step:
+        return Rollback(), newest
+    if left.copy and newest.copy.step < left.copy.step:
+        if signature and signature == rollback.signature:
+            # The older state has failed in the same way, so the state is probably not the fault.
+            return rollback._replace(failures=0, limit=rollback.limit * _PATIENCE_FACTOR), left
+        if not has_advanced:
+            return rollback._replace(failures=0), left
+    if has_advanced:
+        return rollback._replace(failures=0), newest
+    if signature and newest.copy:
+        return rollback._replace(failures=rollback.failures + 1, signature=signature), newest
+    return rollback, newest

@@ -1,6 +1,6 @@
 """One node's side of snapshots: which buffer holds which copy, and which rank may fill which.
 
-It has no I/O. agent/snapshots.py gives it the memory, the sockets and the time.
+It has no I/O. snapshot/holder.py gives it the memory, the sockets and the time.
 """
 
 from __future__ import annotations
@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from nodelaunch.protocol import snapshots as m
-from nodelaunch.protocol.snapshots import NO_COPY, Copy, Snapshot
-from nodelaunch.report.snapshots import STEPS_DIFFER
+from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control.snapshotmessages import NO_COPY, Copy, Snapshot
+from nodelaunch.control.snapshottexts import STEPS_DIFFER
 
 
 class Slot:
-    """One buffer."""
+    """One buffer of shared memory, which holds one rank's state."""
 
     def __init__(self) -> None:
-        self.rank = 0  # whose state it holds
-        self.snapshot = Snapshot()  # of no copy while it is being filled
+        self.rank = 0  # The rank whose state it holds.
+        self.snapshot = Snapshot()  # Its copy is NO_COPY while it is being filled.
 
     @property
     def copy(self) -> Copy:
@@ -28,29 +28,29 @@ class Slot:
 class Reply(NamedTuple):
     local_rank: int
     grant: m.Grant
-    slot: Slot | None = None  # that is lent with it
+    slot: Slot | None = None  # The buffer that the rank may now fill or read.
 
 
 class Task(NamedTuple):
     """This node's part of a write. Its slots stay untouched until `on_written`."""
 
     write: m.Write
-    slots: dict[int, Slot | None]  # by rank; None where the file must be on disk already
+    slots: dict[int, Slot | None]  # By rank. None if not in memory, so the file must be on disk.
 
 
 class _Saver:
     """One rank, as far as its saves in this attempt go."""
 
     def __init__(self) -> None:
-        self.last = self.before_last = NO_COPY  # that it has asked to save
-        self.waiting = NO_COPY  # the save that has had no reply yet
-        self.finished = NO_COPY  # until the coordinator has said whether that is complete
+        self.last = self.before_last = NO_COPY  # The two latest copies that it has asked to save.
+        self.waiting = NO_COPY  # The save for which the rank waits for a reply.
+        self.finished = NO_COPY  # Its last save, until that is known complete or abandoned.
         self.filling: tuple[Slot | None, Snapshot] | None = None
         self.skipped = 0
 
 
 class Slots:
-    """Each rank has two: one for the newest complete snapshot, and one for the next. While an
+    """Each rank has two slots: one for the newest complete snapshot, and one for the next. While an
     older one is on its way to disk, a rank gets a third if `has_room` for it, and else waits.
     What follows from each call is left in `outbox`.
     """
@@ -64,14 +64,16 @@ class Slots:
         self._agent, self._has_folder, self._has_room = agent, has_folder, has_room
         self.tasks: list[Task] = []
         self._write_serial = 0
-        self._unreadable: dict[Copy, str] = {}  # on disk, as found in this attempt
+        self._unreadable: dict[
+            Copy, str
+        ] = {}  # Steps on disk that a rank has failed to read, and why.
 
     def begin_attempt(self, number: int, first_rank: int, size: int, baseline: m.Baseline) -> None:
         self._first_rank, self._size, self._turn = first_rank, size, 0
         self._saved = m.Saved(number, has_folder=self._has_folder)
         self._savers = [_Saver() for _ in self.slots]
         self._offers: dict[int, m.Offer] = {}
-        self._to_fill: dict[int, m.Resume] = {}  # by the ranks that wait in load() for a slot
+        self._to_fill: dict[int, m.Resume] = {}  # By local rank: loads that wait for a free slot.
         self._lineage, self._unreadable = baseline.lineage, {}
         self.on_commit(baseline.commit)
 
@@ -110,7 +112,7 @@ class Slots:
         (slot, snapshot), saver.filling = saver.filling, None
         if slot and not end.problem:
             slot.snapshot, slot.rank = snapshot, self._first_rank + end.local_rank
-        if snapshot.copy.origin != self.commit.origin:  # it was loaded
+        if snapshot.copy.origin != self.commit.origin:  # The slot was filled by a load.
             if end.problem:
                 self._unreadable[snapshot.copy] = end.problem
         elif end.problem:
@@ -213,7 +215,8 @@ class Slots:
                 return None
             own.append(third)
             return third
-        # What is newer than the complete one was abandoned. An older one may yet be of use.
+        # Reuse an empty or abandoned slot first. A copy older than the complete one is kept if
+        # possible, as a rollback may need it.
         return min(free, key=lambda slot: (NO_COPY < slot.copy < complete, slot.copy))
 
     def _lend(self, local_rank: int, slot: Slot | None, snapshot: Snapshot, grant: m.Grant) -> None:
@@ -238,12 +241,15 @@ class Slots:
         self.outbox.append(self.tasks[-1])
 
     def unwritten(self, with_unconfirmed: bool) -> list[Copy]:
-        """The newest complete copy, unless it is known to be on disk, and perhaps a newer one."""
+        """The copies to write without a coordinator: the newest complete one, unless it is on
+        disk, and `with_unconfirmed` also a newer one that every rank on this node has finished.
+        """
         commit, held = self.commit, self._saved.held
         slot = self._slot_of(0, commit.complete) if commit.complete else None
         is_unwritten = slot and not slot.snapshot.is_in_source and commit.on_disk != slot.copy
         copies = [commit.complete] if is_unwritten else []
-        # Replicated state has one file, which would pass for complete without the other nodes.
+        # Only sharded state is written unconfirmed. Replicated state is a single file, which would
+        # look complete even if the ranks on other nodes had never reached that step.
         if with_unconfirmed and held.world and held > commit.complete:
             copies.append(held)
         return copies
@@ -302,7 +308,7 @@ class Slots:
         self._grant()
 
     def _is_here(self, copy: Copy) -> bool:
-        """Whether every rank here has it, in its present place."""
+        """Whether this node's memory has the copy for each rank that now runs here."""
         if not copy.world:
             return bool(self._slot_of(0, copy))
         shards = (self._has_shard(local_rank, copy) for local_rank in range(len(self.slots)))

@@ -1,4 +1,4 @@
-"""The coordinator's ledger of the job's state: which snapshot is complete, who holds it, when it
+"""The coordinator's view of the job's snapshots: which is complete, which nodes hold it, when it
 goes to disk, and what each load gets.
 """
 
@@ -7,38 +7,43 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from nodelaunch.control import rollback
+from nodelaunch.control import lineage as rollback
+from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control import snapshottexts as say
+from nodelaunch.control.commands import Alert, Command
 from nodelaunch.control.diskwrites import DiskWrites
 from nodelaunch.control.lineage import candidates, choose, lineage_after
-from nodelaunch.control.roster import Roster
-from nodelaunch.protocol import snapshots as m
-from nodelaunch.protocol.commands import Alert, Command
-from nodelaunch.protocol.snapshots import NO_COPY, Choice, Copy, Lineage, Snapshot
-from nodelaunch.report import snapshots as say
+from nodelaunch.control.membership import Membership
+from nodelaunch.control.snapshotmessages import NO_COPY, Choice, Copy, Lineage, Snapshot
 
 
-class Ledger:
+class SnapshotTracker:
     """It lasts for the job, and leaves its commands in `outbox`. A successor rebuilds it from the
     last `history` and the agents' latest reports.
     """
 
     def __init__(
-        self, history: m.SnapshotHistory, members: Sequence[str], roster: Roster, interval: float
+        self,
+        history: m.SnapshotHistory,
+        members: Sequence[str],
+        membership: Membership,
+        interval: float,
     ) -> None:
         self.outbox: list[Command] = []
-        self.must_save = False  # the history has changed in a way that no report would repeat
-        self._history, self._roster, self._interval = history, roster, interval
-        self._disk = DiskWrites(history.disk, roster, self.outbox.append)
+        # True when the history has changed in a way that a successor could not learn from reports.
+        self.must_save = False
+        self._history, self._membership, self._interval = history, membership, interval
+        self._disk = DiskWrites(history.disk, membership, self.outbox.append)
         self._disk.resume(history.holders)
         self._reset(members)
         self._is_running, self._has_folder = bool(members), False
         self._sent = self._commit
-        roster.required_nodes = history.nodes
+        membership.required_nodes = history.nodes
 
     def _reset(self, members: Sequence[str]) -> None:
         self._members, self._floor, self._urgency = tuple(members), NO_COPY, 0
         self._reports: dict[str, m.Saved] = {}
-        self._holding: Counter[Copy] = Counter()  # the number of members that hold each
+        self._holding: Counter[Copy] = Counter()  # For each copy, how many members hold it.
         self._offers: dict[str, m.Offered] = {}
         self._is_write_urgent = self._has_advanced = False
         self._skipped = 0
@@ -52,16 +57,16 @@ class Ledger:
         return self._history.newest.copy
 
     @property
-    def standing(self) -> list[Command]:
-        """The commands that hold now."""
+    def repeated(self) -> list[Command]:
+        """The commands to send again with each tick."""
         commit = self._commit if self.newest or self._floor else None
         return list(filter(None, (self._history.resume, self._disk.state.prune, commit)))
 
     @property
-    def account(self) -> m.Account:
+    def status(self) -> m.SnapshotStatus:
         history, disk = self._history, self._disk.state
         is_safe = history.newest.is_in_source or disk.newest == self.newest
-        return m.Account(
+        return m.SnapshotStatus(
             step=self.newest.step,
             step_on_disk=disk.newest.step,
             folder="" if history.newest.is_in_source else disk.folder,
@@ -81,14 +86,14 @@ class Ledger:
     def begin(self, members: Sequence[str], wall_time: float) -> m.Baseline:
         self._reset(members)
         origin = max(int(wall_time * 1000), self._history.origin + 1)
-        lineage = Lineage(unloaded_since=origin)  # until the ranks call load()
+        lineage = Lineage(unloaded_since=origin)  # Replaced if the ranks call load().
         self._update(job=self._history.job or origin, origin=origin, lineage=lineage, resume=None)
-        self._disk.state = self._disk.state._replace(secured=NO_COPY)
+        self._disk.state = self._disk.state._replace(tried=NO_COPY)
         self._is_running, self._sent = True, self._commit
         return m.Baseline(self._history.job, lineage, self._sent)
 
-    def close(self, has_succeeded: bool, likeness: str) -> None:
-        """`likeness` is that of the attempt's failure, if its state could be to blame."""
+    def close(self, has_succeeded: bool, signature: str) -> None:
+        """End an attempt. `signature` is that of its failure, or empty if a node was to blame."""
         history = self._history
         if has_succeeded and self._floor > self.newest and not self._skipped:
             self._note_skipped(1, say.STEPS_DIFFER)
@@ -101,10 +106,15 @@ class Ledger:
         if not has_succeeded:
             has_loaded = history.resume and history.resume.action == "use"
             state, newest = rollback.after_attempt(
-                history.rollback, history.newest, self._has_advanced, likeness if has_loaded else ""
+                history.rollback,
+                history.newest,
+                self._has_advanced,
+                signature if has_loaded else "",
             )
             self._update(rollback=state, newest=newest)
-            if newest != history.newest:  # it was written before the job went back
+            if (
+                newest != history.newest
+            ):  # A return to the state before a rollback, which is on disk.
                 self._disk.state = self._disk.state._replace(newest=newest.copy)
 
     def forget(self, agent: str) -> None:
@@ -144,7 +154,7 @@ class Ledger:
     def _hold(self, snapshot: Snapshot) -> None:
         nodes = len(self._members) if snapshot.copy.world else 0
         self._update(newest=snapshot, holders=self._members, needs_holders=False, nodes=nodes)
-        self._roster.required_nodes = nodes
+        self._membership.required_nodes = nodes
 
     def _note_skipped(self, count: int, why: str) -> None:
         self._skipped = count
@@ -168,19 +178,21 @@ class Ledger:
             is_due = is_new and now >= disk.due and (self._has_folder or self._urgency)
             if self._is_unwritten() and (self._is_write_urgent or is_due):
                 self._write(now, is_urgent=bool(self._urgency))
-            if self._is_write_urgent:  # a script may answer the signal with one more save
+            if (
+                self._is_write_urgent
+            ):  # The script may save once more on the signal. Write that too.
                 self._disk.state, self._is_write_urgent = self._disk.state._replace(due=now), False
         if self._commit != self._sent:
             self._sent = self._commit
             self.outbox.append(self._sent)
 
-    def secure(self, now: float) -> bool:
-        """Between attempts: have the newest state written, unless that has been tried. Returns
-        whether it is over. A step that is on disk already is only checked to be there still.
+    def write_newest(self, now: float) -> bool:
+        """Between attempts, order a write of the newest state, unless one has been tried. Returns
+        True once no write is under way. For a step that is on disk, the write only checks that.
         """
         is_ours = self.newest and not self._history.newest.is_in_source
-        if is_ours and not self._disk.state.write and self._disk.state.secured != self.newest:
-            self._disk.state = self._disk.state._replace(secured=self.newest)
+        if is_ours and not self._disk.state.write and self._disk.state.tried != self.newest:
+            self._disk.state = self._disk.state._replace(tried=self.newest)
             self._write(now, is_urgent=True)
             self.advance(now)
         return not self._disk.state.write
@@ -197,14 +209,14 @@ class Ledger:
         )
 
     def holders_to_keep(self, members: Collection[str]) -> Sequence[str]:
-        """The only members with which the state can be loaded, if these are not."""
-        needs_holders = self._history.needs_holders or bool(self.account.problem)
+        """The nodes that hold the state, if only they can load it and `members` lacks some."""
+        needs_holders = self._history.needs_holders or bool(self.status.problem)
         is_needed = needs_holders and self._is_out_of_reach(members)
         holders = self._history.holders
-        return holders if is_needed and self._roster.can_use(holders) else ()
+        return holders if is_needed and self._membership.can_use(holders) else ()
 
     def _is_out_of_reach(self, members: Collection[str]) -> bool:
-        live = set(filter(self._roster.is_live, self._history.holders if self.newest else ()))
+        live = set(filter(self._membership.is_live, self._history.holders if self.newest else ()))
         if self.newest.world:
             return not live.issubset(members)
         return bool(live) and live.isdisjoint(members)
@@ -250,27 +262,27 @@ class Ledger:
         return ""
 
     def _choose(self, offers: Sequence[m.Offered]) -> tuple[Choice, bool]:
-        """Also returns whether the choice is to go back on purpose."""
+        """The snapshot to load, and whether it is an older one because the newest keeps failing."""
         history = self._history
         snapshots = candidates(offers, history.newest)
         below = rollback.step_to_go_below(history.rollback, history.newest)
-        if below is not None and not self._is_unwritten():  # going back must destroy nothing
+        if below is not None and not self._is_unwritten():  # A rollback must not lose the newest.
             older = choose(offers, (each for each in snapshots if each.copy.step < below))
             if older.snapshot.copy and older.action in ("use", "read", "fetch"):
                 return older, True
         return choose(offers, snapshots), False
 
     def _ask_for_other_nodes(self, choice: Choice) -> str:
-        """Where these nodes cannot load the newest state and others could, says why."""
-        history, roster, copy = self._history, self._roster, choice.snapshot.copy
+        """Why the job must restart on other nodes to load its state; empty if it need not."""
+        history, membership, copy = self._history, self._membership, choice.snapshot.copy
         is_missing = copy != self.newest and self._is_out_of_reach(self._members)
-        if is_missing and not history.needs_holders and roster.can_use(history.holders):
+        if is_missing and not history.needs_holders and membership.can_use(history.holders):
             self._update(needs_holders=True)
             return say.needs_holders(self.newest)
-        nodes = roster.nodes_for(copy.world) if choice.action == "misfit" else 0
+        nodes = membership.nodes_for(copy.world) if choice.action == "other_world" else 0
         if nodes not in (0, len(self._members)):
             self._update(nodes=nodes)
-            roster.required_nodes = nodes
+            membership.required_nodes = nodes
             return say.needs_nodes(copy, nodes)
         return ""
 
@@ -290,10 +302,11 @@ class Ledger:
             newest, why = choice.passed_over[0]
             self._tell_setback(newest.step, loaded.copy.step, why)
 
-        if not loaded.copy and history.newest.copy:  # it starts afresh, in the same run
+        if not loaded.copy and history.newest.copy:  # All is lost, but it is the same run.
             loaded = Snapshot(lineage=history.newest.lineage._replace(ancestors=()))
         known = (loaded.copy.origin, *origins, *(step.used_by for step in steps))
-        origin = max(history.origin, *known) + 1  # whatever the clocks of earlier jobs said
+        # Origins are times, and earlier jobs' clocks may have been ahead.
+        origin = max(history.origin, *known) + 1
         self._update(origin=origin, lineage=lineage_after(loaded, origins))
         self._hold(loaded)
         self._floor = NO_COPY

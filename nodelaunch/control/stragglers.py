@@ -1,62 +1,83 @@
 """Finds the ranks that the others keep waiting for."""
 
-from collections.abc import Collection
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from nodelaunch.protocol.events import Examined
-from nodelaunch.protocol.evidence import Call, Progress
+from nodelaunch.control.events import SlownessReply
+from nodelaunch.control.evidence import Call, Progress
+from nodelaunch.wording import clock, name_hosts, name_ranks
 
-_RATIO = 1.5
-_MARGIN = 0.2  # of the time. A share is sampled, and good to about 0.04
-_HOLD = 10.0  # by when most of the samples are new ones
-_LAG = 8.0  # of a share behind a change
+# A rank's *share* is the part of its time that it spends outside collectives. It is sampled, and
+# good to about 0.04. A rank is slow if its share exceeds the median by both of the next two.
+_RATIO, _MARGIN = 1.5, 0.2
+_EVEN = 0.08  # A rank keeps pace if its share is at most so much above the median.
+_LAG = 8.0  # Seconds by which the measured share trails a change.
+_HOLD = 10.0  # A rank must be slow for so long, by when most of its samples are new.
+_RECHECK_AFTER = 15.0  # By then, none is left of the samples by which a rank was found slow.
 _CLUES_WAIT = 5.0
-_EVEN = 0.08  # above the median share, for a rank that keeps pace
-_BULK = 1000  # elements: gradients or weights, and not a loss
-_PROBATION = 15.0  # by when none of the samples that named it is left
+_BULK = 1000  # A collective of so many elements carries gradients or weights, and not just a loss.
 
 
 class Straggler(NamedTuple):
-    ranks: tuple[int, ...]  # the slowest first
-    work: float  # its share of the time outside collectives
-    usual: float  # the same for the median rank
+    ranks: tuple[int, ...]  # The slowest first.
+    work: float  # The share of the slowest rank.
+    usual: float  # The median share.
     since: float
     found_at: float
-    clues: tuple[str, ...] | None = None  # None until its node has looked
-    is_the_nodes: bool = False  # the evidence points at its node, and not at its work
+    clues: tuple[str, ...] | None = None  # None until the rank's node has sent its SlownessReply.
+    is_due_to_node: bool = False  # True if the evidence points at the node, and not at the work.
 
-    def is_ripe(self, now: float) -> bool:
+    def can_be_reported(self, now: float) -> bool:
         return self.clues is not None or now >= self.found_at + _CLUES_WAIT
+
+    def describe(self, hosts: Sequence[str], epoch: float) -> str:
+        """Who is slow, by how much, since when, and what is known of why."""
+        ranks, work, usual = self.ranks, self.work, self.usual
+        who = f"{name_ranks(ranks)} on {name_hosts(hosts)}"
+        finding, subject = f"{who} is a straggler", "it"
+        if len(ranks) > 1:
+            finding, subject = f"{who} are stragglers", f"rank {ranks[0]}"
+        ratio = f"{work / usual:.1f} times" if usual >= work / 10 else "more than 10 times"
+        known = "its node has not said why" if self.clues is None else " and ".join(self.clues)
+        time_of_day = clock(epoch + self.since).split()[1]
+        return (
+            f"{finding}: since about {time_of_day} {subject} takes {ratio} as long as the others "
+            f"between collectives, and they wait for it {work - usual:.0%} of the time; "
+            + (known or "no throttling, CPU contention or I/O wait was seen")
+        )
 
 
 class StragglerPolicy:
-    """Of one attempt. Each rank is measured on its own clock: the one that spends the least time
-    in collectives is the one that arrives last.
+    """Of one attempt. The rank that spends the least time in collectives is the one that arrives
+    at them last. Each rank measures that on its own clock, so no two clocks are compared.
     """
 
     def __init__(self) -> None:
-        self.found: Straggler | None = None  # and not yet told
-        self._slow_since: dict[int, float] = {}
-        self._told: set[int] = set()
-        self._probation: tuple[int, float] | None = None  # a rank, and until when
+        self.found: Straggler | None = None  # Until the watchdog has reported it.
+        self._reported: set[int] = set()
+        self._recheck: tuple[int, float] | None = None  # A rank, and when to look at it again.
+        self._slow_since: dict[int, float] = {}  # By rank, as are the next three.
         self._even_since: dict[int, float] = {}
-        self._even_lines: dict[int, tuple[int, ...]] = {}  # of each rank that has once kept pace
-        self._lines: dict[int, tuple[int, ...]] = {}  # where each works now
+        self._lines: dict[int, tuple[int, ...]] = {}  # The lines where each now spends most time.
+        self._even_lines: dict[int, tuple[int, ...]] = {}  # The same, from when it kept pace.
         self._has_transfers = False
 
-    def put_on_probation(self, rank: int, now: float) -> None:
-        self._probation = rank, now + _PROBATION
+    def recheck(self, rank: int, now: float) -> None:
+        """A node is dropped only if its rank is still slow when measured afresh."""
+        self._recheck = rank, now + _RECHECK_AFTER
 
     def has_stayed_slow(self, now: float) -> bool:
-        """True once, at the end of a probation. A rank that recovers can be found again."""
-        if not self._probation:
+        """True once, when the recheck is due. A rank that recovers before may be found again."""
+        if not self._recheck:
             return False
-        rank, until = self._probation
+        rank, due = self._recheck
         if rank not in self._slow_since:
-            self._probation = None
-            self._told.discard(rank)
-        elif now >= until:
-            self._probation = None
+            self._recheck = None
+            self._reported.discard(rank)
+        elif now >= due:
+            self._recheck = None
             return True
         return False
 
@@ -75,38 +96,43 @@ class StragglerPolicy:
             if now - since >= _HOLD and not slow:
                 self._even_lines.setdefault(rank, self._lines.get(rank, ()))
         held = {rank for rank, since in self._slow_since.items() if now - since >= _HOLD}
-        if held - self._told and not self.found:
+        if held - self._reported and not self.found:
             ranks = tuple(sorted(slow, key=lambda rank: (rank not in held, -work[rank])))
             since = self._slow_since[ranks[0]] - _LAG
             self.found = Straggler(ranks, work[ranks[0]], usual, since, now)
-            self._told.update(ranks)
+            self._reported.update(ranks)
 
-    def note_examined(self, event: Examined) -> None:
-        """A rank that shares no group with a faster one holds up nobody."""
+    def on_reply(self, event: SlownessReply) -> None:
+        """Keep only the slow ranks that share a process group with the slowest. If no faster rank
+        is in its groups, it holds up nobody, and is not reported.
+        """
         if not (found := self.found) or found.ranks[0] != event.rank:
             return
         partners = {rank for group in event.groups or () for rank in group.ranks}
         ranks = tuple(rank for rank in found.ranks if rank in partners or not partners)
-        self._told -= set(found.ranks) - set(ranks)  # each is examined in its turn
+        self._reported -= set(found.ranks) - set(ranks)  # These may be found again later.
         is_awaited = len(partners) != len(ranks)
-        # Its share also rises when the others run out of work, as they do under DDP's join().
+        # A rank's share also rises when the others run out of work, as under DDP's join(). So the
+        # rank has slowed only if it and a faster rank both still run the lines that they used to.
         faster = self._lines.keys() - self._slow_since.keys()
         has_slowed = self._works_as_before(event.rank) and any(map(self._works_as_before, faster))
-        is_the_nodes = event.is_hardware or has_slowed or self._has_faster_replica(event)
-        found = found._replace(ranks=ranks, clues=event.clues, is_the_nodes=is_the_nodes)
+        is_due_to_node = event.is_hardware or has_slowed or self._has_faster_replica(event)
+        found = found._replace(ranks=ranks, clues=event.clues, is_due_to_node=is_due_to_node)
         self.found = found if is_awaited else None
 
     def _works_as_before(self, rank: int) -> bool:
         return self._works_at(rank, self._even_lines.get(rank, ()))
 
     def _works_at(self, rank: int, lines: Collection[int]) -> bool:
-        """Whether the line where it spends most of its time is among these."""
+        """Whether the line where the rank spends most of its time is among these."""
         return any(line and line in lines for line in self._lines.get(rank, ())[:1])
 
-    def _has_faster_replica(self, event: Examined) -> bool:
-        """Whether a rank with the same work keeps pace. The stages of a pipeline run the same
-        lines on other layers, so there only a group that exchanges weights or gradients counts.
-        The first and the last stage may be such a group too, but only of two.
+    def _has_faster_replica(self, event: SlownessReply) -> bool:
+        """Whether another rank does the same work as the slow one, and keeps pace.
+
+        The stages of a pipeline run the same lines on different layers. There, ranks have the same
+        work only if they share a group that exchanges weights or gradients. That group must have
+        more than two ranks, since the first and the last stage also form one, for tied weights.
         """
         groups = event.groups or ()
         if self._has_transfers or any(group.has_transfers for group in groups):

@@ -1,1 +1,1 @@
-"""Jobs that outlive the command that started them: submitted to Slurm, or detached."""
+"""Finds jobs and asks them, and starts those that outlive their command: submitted or detached."""

@@ -6,12 +6,12 @@ import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import get_args
 
-from nodelaunch.config.options import Value
-from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.entries import all_entries, entries_of, matching, named
 from nodelaunch.jobs.states import ENDED, Job, State, await_jobs, look, stop_jobs, to_wait_for
 from nodelaunch.jobs.submitting import complete, submit_job
+from nodelaunch.spec.commandflags import SubmitSpec
+from nodelaunch.spec.options import Value
 from nodelaunch.wording import quoted
 
 _OF_THE_COMMAND = ("wait", "script_only", "dry_run", "json")
@@ -76,15 +76,13 @@ def _submit(
     for name in flags.keys() & _OF_THE_COMMAND:
         raise LaunchError(f"submit has no flag {quoted(name)}; see nodelaunch submit --help")
     words = [os.fspath(script), *map(str, args)]
-    # Here False leaves a flag out, its default too, and True is 1 for one that needs a value.
+    # Here True is 1 for a flag that needs a value.
     needs_value = {name for name, option in SubmitSpec.declared().items() if not option.bare}
     values = {
-        name: None if value is False else 1 if value is True and name in needs_value else value
-        for name, value in flags.items()
+        name: 1 if value is True and name in needs_value else value for name, value in flags.items()
     }
     spec = SubmitSpec.from_values(values, words)
-    left_out = [name for name, value in flags.items() if value is False]
-    spec, roles = complete(spec, os.environ, left_out)
+    spec, roles = complete(spec, os.environ)
     if spec.dry_run:
         raise LaunchError(f"{spec.spelled('dry_run')} forbids submitting a job; remove it")
     record = submit_job(spec, roles, os.environ)

@@ -1,4 +1,4 @@
-"""The asker's side of operating/requests.py."""
+"""The asker's side of record/requests.py."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
+from nodelaunch.control.codec import Decoder
+from nodelaunch.control.news import Answer, Status
 from nodelaunch.errors import HANG, LAUNCH_FAILED, LaunchError
-from nodelaunch.host.files import list_folder, read_text
 from nodelaunch.jobs.targets import Target
-from nodelaunch.operating.requests import FIFO, FOLDER
-from nodelaunch.protocol.codec import Decoder
-from nodelaunch.protocol.operating import Answer, Status
-from nodelaunch.system.files import make_private, write_json
+from nodelaunch.record.requests import FIFO, FOLDER
+from nodelaunch.system.files import list_folder, make_private, read_text, write_json
 
 _TAKEN_WITHIN = 30.0
 _CLOCK_SKEW = 30.0
@@ -83,7 +82,7 @@ def request(
         while not (answer := question.answer()):
             waited = time.monotonic() - began
             if waited > min(timeout, _TAKEN_WITHIN) and question.withdraw():
-                why = "it may be starting, be stopped, have roles, or run an older nodelaunch"
+                why = "it may be starting, be stopped, or have roles"
                 raise LaunchError(
                     f"job {target.id} does not answer, and is unchanged; {why}", LAUNCH_FAILED
                 )

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from nodelaunch.config.submitspec import SubmitSpec
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.git import COPY_MARK, find_repository
-from nodelaunch.host.queries import ask
+from nodelaunch.spec.commandflags import SubmitSpec
+from nodelaunch.system.git import COPY_MARK, find_repository
+from nodelaunch.system.programs import ask
 from nodelaunch.wording import amount, quoted
 
 _NEVER = {"__pycache__", "nodelaunch-jobs"}
@@ -52,7 +52,7 @@ class CodeCopy(NamedTuple):
         """A file's absolute path, alone or after a flag. A folder may be meant for output."""
         flag, path = word.split("=", 1) if word[:1] == "-" and "=" in word else ("", word)
         if os.path.isabs(path) and os.path.isfile(path):
-            return f"{flag}=" * bool(flag) + self.moved(path)
+            return f"{flag}={self.moved(path)}" if flag else self.moved(path)
         return word
 
     def make(self) -> None:

@@ -10,16 +10,15 @@ import traceback
 from collections.abc import Callable
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.files import read_text
-from nodelaunch.host.processes import read_process
-from nodelaunch.jobs.records import Record, hold_folder, make_folders, name_job_folder
-from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.names import JOB_FOLDER, JOB_IDENTITY, RESULT_FOLDER
-from nodelaunch.remote.inputs import Launch
-from nodelaunch.report.outcome import status_of
-from nodelaunch.system.files import remove_folder, write_json
-from nodelaunch.system.kernel import send_signal
+from nodelaunch.jobs.entries import Record, hold_folder, make_folders, name_job_folder
+from nodelaunch.remote.hosts import Launch
+from nodelaunch.spec.envfile import Setting
+from nodelaunch.spec.variables import JOB_FOLDER, JOB_IDENTITY, RESULT_FOLDER
+from nodelaunch.system.files import read_text, remove_folder, write_json
+from nodelaunch.system.processes import read_process
 from nodelaunch.system.signals import STOPPING
+from nodelaunch.system.tree import send_signal
+from nodelaunch.wording import status_of
 
 
 def detach(run: Callable[[Launch], int], launch: Launch) -> int:
@@ -69,7 +68,7 @@ def _in_background(
         os.write(tell, id.encode())
 
     environ = {**launch.environ, RESULT_FOLDER: folder}
-    told = (Setting(JOB_FOLDER, folder), Setting(JOB_IDENTITY, f"{id} 0 {name}"))
+    told = (Setting(JOB_FOLDER, folder), Setting(JOB_IDENTITY, f"{id} {name}"))
     launch = launch._replace(settings=[*launch.settings, *told])
     try:
         status = run(launch._replace(environ=environ, on_start=on_start, job_folder=folder))

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from nodelaunch.host.files import list_folder
-from nodelaunch.jobs.reading import find_records, plans_in
-from nodelaunch.report.history import fold
+from nodelaunch.record.history import fold
+from nodelaunch.record.reading import find_records, plans_in
+from nodelaunch.system.files import list_folder
 
 _BLOCK = 1 << 20
 
@@ -44,7 +44,7 @@ def rank_logs(folder: str, choice: Choice) -> list[Log]:
                     by_rank.setdefault(rank["rank"], []).append((number, own))
     return [
         Log(
-            f"rank {rank}: " * (len(choice.ranks) != 1),
+            "" if len(choice.ranks) == 1 else f"rank {rank}: ",
             tuple(path for _, own in sorted(folders) for path in _pieces(own)),
         )
         for rank, folders in sorted(by_rank.items())
@@ -94,7 +94,7 @@ class Printer:
     def _print(self, prefix: str, block: bytes) -> None:
         out, mark = sys.stdout.buffer, prefix.encode()
         if self._open_line != prefix:
-            out.write(b"\n" * (self._open_line is not None) + mark)
+            out.write(mark if self._open_line is None else b"\n" + mark)
         out.write(block[:-1].replace(b"\n", b"\n" + mark) + block[-1:])
         self._open_line, self.has_printed = None if block.endswith(b"\n") else prefix, True
 

@@ -10,19 +10,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from nodelaunch.control.causes import Cause, describe_cause
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.files import read_text
-from nodelaunch.host.processes import Process, is_alive
-from nodelaunch.jobs.entries import Entry, named
-from nodelaunch.jobs.records import is_abandoned
-from nodelaunch.output.results import first_cause
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.report.runrecord import cause_fields
-from nodelaunch.report.text import describe_cause
-from nodelaunch.slurm import states as slurm
+from nodelaunch.jobs.entries import Entry, is_abandoned, named
+from nodelaunch.record.formats import cause_fields
+from nodelaunch.record.results import first_cause
+from nodelaunch.slurm import commands as slurm
 from nodelaunch.slurm.commands import Queue, sacct, scancel, squeue
 from nodelaunch.slurm.script import mark_of
-from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.files import read_text
+from nodelaunch.system.processes import Process, is_alive
+from nodelaunch.system.tree import send_signal
 
 State = Literal["pending", "running", "completed", "failed", "cancelled", "gone", "unknown"]
 ENDED: tuple[State, ...] = ("completed", "failed", "cancelled", "gone")

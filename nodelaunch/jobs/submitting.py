@@ -6,28 +6,26 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import nodelaunch
-from nodelaunch.config.jobfile import parse_job_file
-from nodelaunch.config.roles import Role, place
-from nodelaunch.config.submitspec import NOT_OF_ROLES, SubmitSpec
-from nodelaunch.config.values import is_one_line
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
-from nodelaunch.host.allocation import slurm_version
-from nodelaunch.host.defaults import apply_defaults
-from nodelaunch.host.git import find_repository, read_commit
-from nodelaunch.host.programs import check_script, which
-from nodelaunch.host.typedfile import read_typed_file
 from nodelaunch.jobs.codecopy import plan_copy
-from nodelaunch.jobs.records import Record, make_folders, name_job_folder
-from nodelaunch.plan.envfile import match_patterns
-from nodelaunch.report.runrecord import JOB_RECORD, VERSION
+from nodelaunch.jobs.entries import Record, make_folders, name_job_folder
+from nodelaunch.record.formats import JOB_RECORD, VERSION
 from nodelaunch.slurm.commands import Refused, sbatch
 from nodelaunch.slurm.script import job_name, render
 from nodelaunch.slurm.steps import Site
 from nodelaunch.snapshot.folder import check_owner, find_folder, identify_run
-from nodelaunch.system.files import remove_folder, write_json
+from nodelaunch.spec.commandflags import NOT_OF_ROLES, SubmitSpec
+from nodelaunch.spec.envfile import match_patterns
+from nodelaunch.spec.jobfile import Role, parse_job_file, place
+from nodelaunch.spec.values import is_one_line
+from nodelaunch.system.defaults import apply_defaults
+from nodelaunch.system.files import read_typed_file, remove_folder, write_json
+from nodelaunch.system.git import find_repository, read_commit
+from nodelaunch.system.machine import slurm_version
+from nodelaunch.system.programs import check_script, which
 from nodelaunch.wording import quoted
 
 
@@ -121,9 +119,7 @@ def _site(spec: SubmitSpec) -> Site:
     return Site(os.getcwd(), sys.executable, package, folder, home)
 
 
-def complete(
-    spec: SubmitSpec, environ: Mapping[str, str], left_out: Collection[str] = ()
-) -> tuple[SubmitSpec, list[Role]]:
+def complete(spec: SubmitSpec, environ: Mapping[str, str]) -> tuple[SubmitSpec, list[Role]]:
     """With what its job file and the defaults add, and that file's roles."""
     roles: list[Role] = []
     if spec.is_job_file:
@@ -132,12 +128,13 @@ def complete(
             problem = "a job file takes no arguments"
             raise LaunchError(f"{problem}; put {quoted(spec.words[1])} before it")
         flags, roles = parse_job_file(read_typed_file(path, "job file"), path)
+        flags = {name: texts for name, texts in flags.items() if name not in spec.turned_off}
         origins = dict.fromkeys(flags.keys() - spec.given.keys(), path)
         for name, texts in spec.given.items():  # the command line wins
             flags[name] = [*flags.get(name, ()), *texts]
-        spec = SubmitSpec(flags, spec.words, origins)
+        spec = spec.with_flags(flags, origins)
     # The agents will read the PET_ variables for themselves.
-    spec = apply_defaults(spec, environ, reads_torchrun=False, left_out=left_out)
+    spec = apply_defaults(spec, environ, reads_torchrun=False)
     spec.check()
     if not roles:
         if spec.only:

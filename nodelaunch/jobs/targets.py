@@ -9,10 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.jobs.entries import Entry, all_entries, matching
-from nodelaunch.jobs.records import Record
+from nodelaunch.jobs.entries import Entry, Record, all_entries, matching
 from nodelaunch.jobs.states import ENDED, look
-from nodelaunch.monitors.live import LiveJob, find_jobs
+from nodelaunch.system.statefolder import LiveJob, find_jobs
 from nodelaunch.wording import quoted
 
 

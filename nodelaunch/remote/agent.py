@@ -8,32 +8,37 @@ import signal
 import socket
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from nodelaunch import __version__
 from nodelaunch.agent.agent import Agent
-from nodelaunch.agent.job import DriverInfo, NodeJob
-from nodelaunch.agent.local import link_for
-from nodelaunch.config.spec import Spec
+from nodelaunch.agent.setup import JobSetup
+from nodelaunch.agent.starter import link_for
+from nodelaunch.control import commands as do
+from nodelaunch.control import events as on
+from nodelaunch.control.codec import VERSION
+from nodelaunch.control.news import Answer
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host import network
-from nodelaunch.host.environment import inherited_environment, with_interpreter_on_path
-from nodelaunch.host.machine import read_machine
-from nodelaunch.host.programs import check_command
-from nodelaunch.host.queries import ask
-from nodelaunch.plan.devices import visible_devices
-from nodelaunch.plan.envfile import apply_settings
-from nodelaunch.protocol.codec import VERSION
-from nodelaunch.report.plans import plan_rows
-from nodelaunch.report.runrecord import rank_fields
-from nodelaunch.runtime.runtime import Runtime, run_with_runtime
+from nodelaunch.record.formats import rank_fields
+from nodelaunch.record.plans import plan_rows
+from nodelaunch.spec.envfile import apply_settings
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.machine import visible_devices
+from nodelaunch.system import network
 from nodelaunch.system.channel import Inbox
-from nodelaunch.system.ports import PortClaim
+from nodelaunch.system.feature import Feature, NodeJob, Starter
+from nodelaunch.system.machine import read_machine
+from nodelaunch.system.network import PortClaim
+from nodelaunch.system.processes import inherited_environment
+from nodelaunch.system.programs import ask, check_command, with_interpreter_on_path
+from nodelaunch.system.runtime import Runtime, run_with_runtime
+from nodelaunch.system.signals import cause_now
 from nodelaunch.transport import messages as m
 from nodelaunch.transport.frames import decoder, frame
-from nodelaunch.transport.link import Link, OnOrder
-from nodelaunch.transport.stdio import RelayedConsole, StdioLink
+from nodelaunch.transport.link import Link, Listener
+from nodelaunch.transport.stdio import DriverPipe, RelayedConsole, StdioLink
 from nodelaunch.wording import quoted
 
 
@@ -65,15 +70,21 @@ class Preflight:
 
         claim.release()
         spec = Spec.from_argv(asked.argv).replace(node_rank=asked.tokens.index(self._token))
-        driver = DriverInfo(
-            asked.id,
-            self._token,
-            setup.lost_timeout,
-            asked.coordinates,
-            asked.task,
-            len(asked.tokens),
+        starter = Starter(
+            job_id=asked.id,
+            nodes=len(asked.tokens),
+            array_task=asked.task,
+            owns_job_folder=False,
+            logs_variables=False,
         )
-        job = NodeJob(spec, environ, driver)
+        if asked.coordinates:
+            starter = starter._replace(
+                agent_name=self._token,
+                lost_timeout=setup.lost_timeout,
+                snapshot_lock=asked.id,
+                narrators="none",
+            )
+        job = JobSetup(spec, environ, starter)
         if spec.dry_run:
             ranks = job.plan().ranks
             self.send(m.Planned(len(ranks), plan_rows(ranks), [rank_fields(r) for r in ranks]))
@@ -88,21 +99,22 @@ class Preflight:
         with open(1, "wb", closefd=False) as out:
             out.write(frame(self._token, message))
 
-    def _become_agent(self, job: NodeJob, setup: m.Setup, owns_allocation: bool) -> int:
+    def _become_agent(self, job: JobSetup, setup: m.Setup, owns_allocation: bool) -> int:
         addresses, environ = _find_addresses(job), job.machine.environ
 
         def supervise(runtime: Runtime) -> int:
-            def connect(on_order: OnOrder) -> Link:
-                at_store = link_for(job, runtime, on_order) if job.store else None
-                return StdioLink(runtime, self._inbox, setup, on_order, addresses, at_store)
-
-            status = Agent(job, runtime, connect).run()
-            assert isinstance(runtime.console, RelayedConsole)
-            if owns_allocation and runtime.console.is_orphaned:
+            pipe = DriverPipe(runtime, self._inbox, setup.lost_timeout)
+            if job.starter.hosts_coordinator:
+                agent = Agent(job, runtime, StdioLink(pipe, job.world.host, addresses))
+            else:
+                agent = Agent(job, runtime, WatchedLink(link_for(job, runtime), pipe))
+                agent.features.append(DriverRequests(job, runtime, agent, pipe))
+            status = agent.run()
+            if owns_allocation and pipe.console.is_orphaned:
                 ask(["scancel", environ.get("SLURM_JOB_ID", "")], environ)
             return status
 
-        console = partial(RelayedConsole, self._token, job.world.host, setup, job.spec, environ)
+        console = partial(RelayedConsole, self._token, setup, job.spec, environ)
         return run_with_runtime(supervise, job.spec, environ, job.undo, console)
 
     def _look_around(self, setup: m.Setup) -> dict[str, str]:
@@ -128,7 +140,59 @@ class Preflight:
         return message
 
 
-def _find_addresses(job: NodeJob) -> tuple[str, str]:
+class WatchedLink(Link):
+    """To a coordinator at a store. The driver gets a copy of each report, to follow the job by."""
+
+    def __init__(self, at_store: Link, pipe: DriverPipe) -> None:
+        self._at_store, self._pipe, self.name = at_store, pipe, at_store.name
+
+    def open(self, listener: Listener) -> None:
+        self._at_store.open(listener)
+
+    def send(self, report: on.Report) -> None:
+        self._at_store.send(report)
+        self._pipe.console.send(report)
+
+    def close(self, exited: on.Report, succeeded: bool) -> None:
+        self._at_store.close(exited, succeeded)
+        self._pipe.close(exited, succeeded)
+
+
+class DriverRequests(Feature):
+    """Acts on the user's signals and requests, as a driver with no coordinator forwards them."""
+
+    def __init__(self, job: NodeJob, runtime: Runtime, agent: Agent, pipe: DriverPipe) -> None:
+        self._host, self._signals, self._agent, self._pipe = (
+            job.world.host,
+            runtime.signals,
+            agent,
+            pipe,
+        )
+
+    def start(self) -> None:
+        self._pipe.open(self._on_message, self._on_lost)
+
+    def on_order(self, order: do.Order) -> None:
+        if isinstance(order.command, Answer):
+            self._pipe.console.send(order.command)
+
+    def _on_message(self, message: object) -> None:
+        match message:
+            case on.StopAsked(cause, signum):
+                self._signals.end_job(cause, signum)
+            case on.SignalAsked(signum):
+                self._signals.obey(signum)
+            case on.Asked():
+                self._agent.pass_on(message)
+            case do.Finish():
+                self._agent.on_finish(message)
+
+    def _on_lost(self) -> None:
+        why = f"{self._host} has lost its driver"
+        self._signals.end_job(cause_now("launch", LAUNCH_FAILED, why))
+
+
+def _find_addresses(job: JobSetup) -> tuple[str, str]:
     """As in Joined. Any node may become the master, once the first is lost."""
     if job.store or not job.rendezvous.assigns_ranks:
         return "", ""
@@ -147,7 +211,6 @@ def _own_addresses(name: str, environ: dict[str, str]) -> list[str]:
 
 def _reachable(request: m.ReachAsked) -> Sequence[str]:
     """Nothing listens on the master's port yet, but a refusal shows the way there as well."""
-    from concurrent.futures import ThreadPoolExecutor
 
     def answers(address: str) -> bool:
         if network.is_own(address):  # such as a container bridge, which every host has

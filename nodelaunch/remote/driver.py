@@ -1,34 +1,36 @@
-"""The driver: hosts the coordinator, and shows the agents' output and the job's reports."""
+"""The driver: hosts the coordinator, and shows the agents' output and the job's reports.
+
+A job that agents from elsewhere may join has its coordinator at a store instead. Its driver then
+only passes the user's signals and requests on to its agents, and waits for them to exit.
+"""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from nodelaunch.config.spec import Spec
+from nodelaunch.control import commands as do
+from nodelaunch.control import events as on
+from nodelaunch.control.causes import Cause, best_claim, claim_about_job
 from nodelaunch.control.coordinator import Coordinator
+from nodelaunch.control.news import Answer, JobEvent, Status
+from nodelaunch.control.silence import Silence
 from nodelaunch.errors import LAUNCH_FAILED
-from nodelaunch.monitors.live import LiveJob
-from nodelaunch.monitors.stackrequests import answer_request, take_requests
-from nodelaunch.operating.recorder import Recorder
-from nodelaunch.operating.requests import Requests
-from nodelaunch.plan.rendezvous import is_open_to_others, under_driver
-from nodelaunch.protocol import commands as do
-from nodelaunch.protocol import events as on
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.operating import Answer, Asked, JobEvent, Status
-from nodelaunch.protocol.snapshots import Prune, Resume
-from nodelaunch.remote.fleet import Fleet, Peer
-from nodelaunch.remote.inputs import Launch
-from nodelaunch.remote.observer import Observer
-from nodelaunch.remote.relay import Relay
-from nodelaunch.report.hosts import name_hosts
-from nodelaunch.report.narrator import Narrator
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.record.jobrecord import JobRecordWriter
+from nodelaunch.record.narrator import Narrator
+from nodelaunch.record.requests import Requests
+from nodelaunch.remote.fleet import Fleet, Peer, Relay
+from nodelaunch.remote.hosts import Launch
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.rendezvous import is_open_to_others, under_driver
 from nodelaunch.system.keptpackage import keep_package
+from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.signals import cause_now
+from nodelaunch.system.statefolder import LiveJob
 from nodelaunch.transport.frames import Output
 from nodelaunch.transport.messages import Go
+from nodelaunch.wording import name_hosts
 
 
 class Driver:
@@ -46,24 +48,26 @@ class Driver:
         self._fleet, self._runtime, self._console = fleet, runtime, runtime.console
         self._relay, self._narrator = Relay(spec, fleet, runtime.console), Narrator(spec, spec)
         rendezvous = under_driver(agent, len(fleet.peers), spec.lost_timeout)
-        self._beat = rendezvous.beat
-        self._coordinator: Coordinator | Observer = (
-            Observer(fleet.by_token, spec.lost_timeout, self._beat)
-            if is_open_to_others(spec, len(fleet.peers))
-            else Coordinator(agent, rendezvous, time.monotonic(), time.time())
-        )
-        self._events: deque[on.Event] = deque()  # of our own
-        self._exits: dict[Peer, Cause | None] = {}
-        self._succeeded: set[Peer] = set()  # in this attempt
-        self._attempt = 0
+        self._beat, self._lost_timeout, now = rendezvous.beat, spec.lost_timeout, time.monotonic()
+        self._coordinator: Coordinator | None = None
+        self._awaited: dict[str, Silence] = {}  # With no coordinator: the agents yet to exit.
+        if is_open_to_others(spec, len(fleet.peers)):
+            self._awaited = {token: Silence(self._beat, now) for token in fleet.by_token}
+        else:
+            self._coordinator = Coordinator(agent, rendezvous, now, time.time())
+        self._events: deque[on.Event] = deque()  # Those that come from this process itself.
+        self._exits: dict[Peer, on.Exited] = {}
+        self._attempt, self._succeeded = 0, set[Peer]()  # The hosts whose ranks succeeded in it.
         self._said: deque[str] = deque(maxlen=256)
+        id = spec.rdzv_id or live.id
+        self._job_record = JobRecordWriter(spec, id, record, runtime, launch.secrets)
         self._requests = Requests(runtime, self._on_asked)
-        self._recorder = Recorder(spec, spec.rdzv_id or live.id, record, runtime, launch.secrets)
-        if isinstance(self._coordinator, Coordinator) and launch.job_folder:
+        self._requests.listen(live.folder)
+        if self._coordinator and launch.job_folder:
             self._requests.poll(launch.job_folder)
-        elif isinstance(self._coordinator, Coordinator):
-            self._requests.listen(live.folder)
-            live._replace(record=record or live.folder).save()
+        elif self._coordinator:
+            live = live._replace(record=record or live.folder)
+        live._replace(has_peers=True).save()
 
     def run(self) -> Cause | None:
         fleet, events, signals = self._fleet, self._events, self._runtime.signals
@@ -74,9 +78,8 @@ class Driver:
             lambda cause: events.append(on.StopAsked(cause, signals.stop_signal)),
             lambda signum: events.append(on.SignalAsked(signum)),
         )
-        take_requests(self._folder, self._runtime.loop, lambda: events.append(on.StacksAsked()))
         self._tick()
-        while not self._coordinator.is_over:
+        while self._awaited or (self._coordinator and not self._coordinator.is_over):
             self._runtime.loop.run_until(lambda: fleet.inbox or events)
             if fleet.inbox:
                 self._on_message(*fleet.inbox.popleft())
@@ -84,11 +87,15 @@ class Driver:
                 self._handle(events.popleft())
         lost = {p.name: "" if p in self._exits else p.closed or "silent" for p in fleet.peers}
         fleet.close(patience=0 if any(lost.values()) else 5)
-        self._recorder.finish()
-        return self._report(lost)
+        self._job_record.finish()
+        finish = self._finish()
+        if finish.cause:
+            self._console.catch_up(signals)
+        self._tell(self._narrator.finished(finish, lost))
+        return finish.cause
 
-    def _on_asked(self, asked: Asked) -> None:
-        self._recorder.write_to(self._folder)
+    def _on_asked(self, asked: on.Asked) -> None:
+        self._job_record.write_to(self._folder)
         self._events.append(asked)
 
     def _tick(self) -> None:
@@ -102,46 +109,81 @@ class Driver:
                 self._handle(on.Heard(peer.token))
             case do.Notice(level, text):
                 self._say(peer, level, text)
+            case Answer():
+                self._requests.answer(message)
             case on.Report(_, _, event):
-                self._observe(peer, event)
+                if isinstance(event, on.Exited):
+                    self._exits[peer] = event
+                elif isinstance(event, on.Stopped) and event.attempt == self._attempt:
+                    self._narrator.stopped(peer.name, event)
+                    if event.succeeded:
+                        self._succeeded.add(peer)
                 self._handle(message._replace(agent=peer.token))
             case None:
                 said = f" ({peer.noise[-1]})" if peer.noise else ""
-                may_live = str(peer.closed).endswith(" 255")  # ssh's own status
+                may_live = str(peer.closed).endswith(" 255")  # That is ssh's own status.
                 self._handle(on.LinkLost(peer.token, peer.name, f"{peer.closed}{said}", may_live))
 
-    def _observe(self, peer: Peer, event: on.AgentEvent) -> None:
-        if isinstance(event, on.Exited):
-            self._exits[peer] = event.cause
-        elif isinstance(event, on.Stopped) and event.attempt == self._attempt:
-            self._narrator.stopped(peer.name, event, time.time())
-            self._succeeded |= {peer} if event.succeeded else set()
-
     def _handle(self, event: on.Event) -> None:
+        if not self._coordinator:
+            self._forward(event)
+            return
         for decision in self._coordinator.handle(event, time.monotonic()):
             match decision:
                 case do.Order(agent, _, _, attempt, command):
                     if isinstance(command, do.Prepare) and attempt > self._attempt:
                         self._attempt, self._succeeded = attempt, set()
-                        for notice in self._narrator.restarting(command):
-                            self._console.tell(notice)
-                    elif isinstance(command, Resume):
-                        for notice in self._narrator.resumed(command):
-                            self._console.tell(notice)
-                    elif isinstance(command, Prune):
-                        for notice in self._narrator.written(command):
-                            self._console.tell(notice)
-                    elif isinstance(command, do.Alert):
-                        self._console.warning(command.text)
+                        self._tell(self._narrator.restarting(command))
+                    self._tell(self._narrator.heard(command))
                     self._fleet.send(decision, self._fleet.by_token.get(agent))
                 case do.Notice():
                     self._console.tell(decision)
-                case do.Stacks(text):
-                    answer_request(self._folder, text)
                 case Answer():
                     self._requests.answer(decision)
                 case JobEvent() | Status():
-                    self._recorder.take(decision)
+                    self._job_record.take(decision)
+
+    def _forward(self, event: on.Event) -> None:
+        """For a job whose coordinator is at a store. `WatchedLink` is the other end."""
+        fleet, awaited, now = self._fleet, self._awaited, time.monotonic()
+        match event:
+            case on.StopAsked() | on.SignalAsked():
+                fleet.send(event)
+            case on.Asked():
+                fleet.send(event, fleet.by_token[min(awaited, key=lambda t: awaited[t].seconds)])
+            case on.Report(token, _, on.Exited(cause, is_decided)):
+                awaited.pop(token, None)
+                if is_decided:  # An agent that has not yet joined would wait for the job in vain.
+                    fleet.send(do.Finish(cause))
+            case on.Report(token) | on.Heard(token) if token in awaited:
+                awaited[token].reset(now)
+            case on.LinkLost(token):
+                awaited.pop(token, None)
+            case on.Tick():
+                limit = self._lost_timeout
+                self._awaited = {t: s for t, s in awaited.items() if s.count(now) <= limit}
+
+    def _finish(self) -> do.Finish:
+        """The coordinator's word, with what only the driver can know added to it."""
+        finish = self._coordinator.finish if self._coordinator else None
+        finish = finish or do.Finish(self._cause_by_exits())
+        if finish.cause:
+            return finish
+        causes = [self._exits[peer].cause for peer in self._succeeded & self._exits.keys()]
+        causes = [cause for cause in causes if cause and cause.kind == "launch"]
+        if hosts := sorted(peer.name for peer in self._succeeded - self._exits.keys()):
+            why = f"the ranks succeeded, but the last output of {name_hosts(hosts)} is lost"
+            causes.append(cause_now("launch", LAUNCH_FAILED, why))
+        claims = (claim_about_job(cause, is_decided=True) for cause in (None, *causes))
+        return finish._replace(cause=best_claim(claims).cause)
+
+    def _cause_by_exits(self) -> Cause | None:
+        exits, stop = list(self._exits.values()), self._runtime.signals.stop
+        if stop:  # Agents then leave one by one, and their own causes tell only of each other.
+            exits = [on.Exited(stop, is_decided=False), *(e for e in exits if e.is_decided)]
+        if not exits:
+            return cause_now("launch", LAUNCH_FAILED, "every host is lost")
+        return best_claim(claim_about_job(*exit) for exit in exits).cause
 
     def _say(self, peer: Peer, level: str, text: str) -> None:
         """Every host says much the same, so one speaks for all."""
@@ -153,20 +195,6 @@ class Driver:
         if is_news:
             self._console.say(level, f"{peer.name}: {text}")
 
-    def _report(self, lost: Mapping[str, str]) -> Cause | None:
-        finish = self._coordinator.finish
-        assert finish
-        if not finish.cause:
-            finish = finish._replace(cause=self._spoilt_success())
-        if finish.cause:
-            self._console.catch_up(self._runtime.signals)
-        for notice in self._narrator.finished(finish, lost):
+    def _tell(self, notices: Iterable[do.Notice]) -> None:
+        for notice in notices:
             self._console.tell(notice)
-        return finish.cause
-
-    def _spoilt_success(self) -> Cause | None:
-        if hosts := sorted(peer.name for peer in self._succeeded - self._exits.keys()):
-            why = f"the ranks succeeded, but the last output of {name_hosts(hosts)} is lost"
-            return Cause.now("launch", LAUNCH_FAILED, why)
-        causes = (self._exits[peer] for peer in self._succeeded)
-        return next((cause for cause in causes if cause and cause.kind == "launch"), None)

@@ -1,4 +1,6 @@
-"""The driver's connections: starts an agent on each host, and carries messages both ways."""
+"""The driver's connections: starts an agent on each host, carries messages both ways, and shows
+the hosts' output.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +10,23 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.config.hostfile import Host
-from nodelaunch.config.runspec import HYDRA
-from nodelaunch.host.processes import Process
-from nodelaunch.output.outlet import PipeOutlet
-from nodelaunch.protocol.codec import encode
+from nodelaunch.control.codec import encode
 from nodelaunch.remote import launchers
-from nodelaunch.remote.inputs import Launch, is_this_host
-from nodelaunch.report.outcome import describe_exit
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.remote.hosts import Launch, is_this_host
+from nodelaunch.spec.commandflags import HYDRA, RunSpec
+from nodelaunch.spec.hostfile import Host
 from nodelaunch.system.channel import LineReader
-from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.console import Console
+from nodelaunch.system.outlet import PipeOutlet
+from nodelaunch.system.processes import Process
+from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import spawn
-from nodelaunch.transport.frames import FrameReader
-from nodelaunch.transport.messages import Closed, Ping, Setup, To
+from nodelaunch.system.terminal import CYAN
+from nodelaunch.system.tree import send_signal
+from nodelaunch.transport.frames import FrameReader, Output
+from nodelaunch.transport.messages import Closed, Credit, Ping, Setup, To
 from nodelaunch.transport.stdio import ping_interval
+from nodelaunch.wording import describe_exit
 
 
 class Peer:
@@ -189,3 +193,37 @@ class Fleet:
     def _ping(self) -> None:
         self._loop.after(ping_interval(self._spec.lost_timeout), self._ping)
         self.send(Ping())
+
+
+def window_for(hosts: int) -> int:
+    return min(max((16 << 20) // hosts, 1 << 16), 1 << 20)
+
+
+class Relay:
+    """An agent gets its credit back only while the console has room."""
+
+    def __init__(self, spec: RunSpec, fleet: Fleet, console: Console) -> None:
+        self._fleet, self._console = fleet, console
+        self._adds_prefix = spec.log_prefix is None
+        self._lump = window_for(len(fleet.peers)) // 2
+        self._writers = {peer: (object(), object()) for peer in fleet.peers}
+        self._owed: dict[tuple[Peer, int], int] = {}
+
+    def show(self, peer: Peer, output: Output) -> None:
+        fd, data = output
+        screen = self._console.screens[fd - 1]
+        prefix = os.fsencode(f"{peer.name}: ") if self._adds_prefix else b""
+        screen.write(self._writers[peer][fd - 1], data, screen.coloured(prefix, CYAN))
+        self._owed[peer, fd] = self._owed.get((peer, fd), 0) + len(data)
+        self._repay(peer, fd)
+
+    def _repay(self, peer: Peer, fd: int) -> None:
+        outlet = self._console.screens[fd - 1].outlet
+        if outlet.full:
+            outlet.await_room(self._repay_all)
+        elif self._owed[peer, fd] >= self._lump:
+            self._fleet.send(Credit(fd, self._owed.pop((peer, fd))), peer)
+
+    def _repay_all(self) -> None:
+        for peer, fd in list(self._owed):
+            self._repay(peer, fd)

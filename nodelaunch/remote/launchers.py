@@ -6,9 +6,9 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 
-from nodelaunch.config.hostfile import Host
-from nodelaunch.config.runspec import HYDRA, RunSpec
-from nodelaunch.host.allocation import slurm_version
+from nodelaunch.spec.commandflags import HYDRA, RunSpec
+from nodelaunch.spec.hostfile import Host
+from nodelaunch.system.machine import slurm_version
 from nodelaunch.system.spawn import own_python
 
 PROGRAMS = {"ssh": "ssh", "pdsh": "pdsh", "slurm": "srun", "openmpi": "mpirun"}

@@ -8,20 +8,19 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nodelaunch import __version__
-from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.spec import Spec
+from nodelaunch.control.codec import VERSION
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.queries import ask
-from nodelaunch.plan.agents import agent_spec
-from nodelaunch.plan.rendezvous import is_open_to_others
-from nodelaunch.protocol.codec import VERSION
-from nodelaunch.remote.fleet import Fleet, Peer
-from nodelaunch.remote.inputs import Launch
+from nodelaunch.remote.fleet import Fleet, Peer, window_for
+from nodelaunch.remote.hosts import Launch
 from nodelaunch.remote.launchers import ssh_options
-from nodelaunch.remote.relay import window_for
-from nodelaunch.report.hosts import folded
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.spec.agents import agent_spec
+from nodelaunch.spec.commandflags import RunSpec
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.rendezvous import is_open_to_others
+from nodelaunch.system.programs import ask
+from nodelaunch.system.runtime import Runtime
 from nodelaunch.transport import messages as m
+from nodelaunch.wording import folded
 
 T = TypeVar("T")
 _HINTS = {

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nodelaunch.config.runspec import RunSpec
+from nodelaunch.control.causes import Cause
 from nodelaunch.errors import LAUNCH_FAILED, NOT_FOUND, LaunchError
-from nodelaunch.host.programs import which
-from nodelaunch.monitors.live import LiveJob, own_state_folder
-from nodelaunch.output.logfile import check_metrics_file
-from nodelaunch.output.results import leave_result, leave_termination_message, result_folder_in
-from nodelaunch.protocol.cause import Cause
+from nodelaunch.record.plans import show_plan
+from nodelaunch.record.results import leave_result, leave_termination_message, result_folder_in
 from nodelaunch.remote.driver import Driver
 from nodelaunch.remote.fleet import Fleet
-from nodelaunch.remote.inputs import Launch
+from nodelaunch.remote.hosts import Launch
 from nodelaunch.remote.launchers import PROGRAMS
 from nodelaunch.remote.preflight import Interrupted, Preflight
-from nodelaunch.report.plans import show_plan
-from nodelaunch.runtime.runtime import Runtime, run_with_runtime
+from nodelaunch.spec.commandflags import RunSpec
+from nodelaunch.system.logs import check_metrics_file
+from nodelaunch.system.programs import which
+from nodelaunch.system.runtime import Runtime, run_with_runtime
+from nodelaunch.system.signals import cause_now
+from nodelaunch.system.statefolder import LiveJob, own_state_folder
 from nodelaunch.wording import counted
 
 
@@ -51,7 +52,7 @@ def _drive(launch: Launch, runtime: Runtime, live: LiveJob) -> Cause | None:
         agent, plans = Preflight(spec, fleet, runtime).run(live.id, launch)
     except (LaunchError, Interrupted, OSError) as error:
         status = error.status if isinstance(error, LaunchError) else LAUNCH_FAILED
-        refusal = signals.stop or Cause.now("launch", status, str(error))
+        refusal = signals.stop or cause_now("launch", status, str(error))
         fleet.close(patience=0.2)
         console.error(refusal.summary)
         return refusal

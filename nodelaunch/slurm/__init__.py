@@ -1,1 +1,1 @@
-"""What is particular to Slurm: the batch script, and its commands."""
+"""What is particular to Slurm: the batch script, Slurm's commands, and a submitted job's agents."""

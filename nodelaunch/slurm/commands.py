@@ -1,7 +1,8 @@
-"""Calls sbatch, squeue, sacct and scancel, and reads their answers."""
+"""Calls sbatch, squeue, sacct and scancel, and reads their answers and Slurm's job states."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shlex
@@ -10,9 +11,28 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.queries import ProgramOutput, ask
-from nodelaunch.plan.names import OF_A_RANK
+from nodelaunch.spec.variables import OF_A_RANK
+from nodelaunch.system.programs import ProgramOutput, ask
 
+WAITING = (
+    *("PENDING", "CONFIGURING", "POWER_UP_NODE", "EXPEDITING", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+    *("REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "LAUNCH_FAILED", "RECONFIG_FAIL", "REVOKED"),
+)
+RUNNING = (
+    *("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT"),
+    "UPDATE_DB",
+)
+# Where Slurm has ended the job, and the ranks saw no more than a SIGTERM.
+VERDICTS = {
+    "TIMEOUT": "the job reached its time limit; raise --time, or add --requeue",
+    "NODE_FAIL": "one of its nodes failed; see --spare_nodes and --failure_requeues",
+    "OUT_OF_MEMORY": "a process of the job ran out of host RAM; raise --mem",
+    "BOOT_FAIL": "one of its nodes did not boot; submit it again",
+    "DEADLINE": "the job could not end before its deadline",
+    "PREEMPTED": "another job took its nodes; see --failure_requeues",
+}
+# While the controller lists a preempted job, it may return to the queue.
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", *(VERDICTS.keys() - {"PREEMPTED"}))
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OF_THE_PARENT = rf"{OF_A_RANK}|(SRUN|PMI)_\w+|ROLE_NAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
 
@@ -56,6 +76,17 @@ def squeue(environ: Mapping[str, str]) -> Queue:
             id, state, reason, comment = fields
             rows[id, comment.rpartition(" ")[2]] = Row(state, reason)
     return Queue(rows, answer.problem)
+
+
+def seconds_left(id: str, environ: Mapping[str, str]) -> float | None:
+    """Until the job's time limit; None if squeue does not say."""
+    left = _ask(["squeue", "--noheader", f"--jobs={id}", "--format=%L"], environ).out.strip()
+    if left in ("UNLIMITED", "NOT_SET"):
+        return math.inf
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left)):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def sacct(ids: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from typing import Any
 
 
 def claim_port() -> int:
-    """A free port, with the launcher's lock on it (see system/ports.py) kept across the exec."""
+    """A free port, with the launcher's lock on it (see system/network.py) kept across the exec."""
     for port in range(30_000 + os.getpid() % 2_000, 32_768):
         lock = socket.socket(socket.AF_UNIX)
         try:

@@ -8,69 +8,30 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from nodelaunch.config.roles import Role
-from nodelaunch.config.submitspec import SubmitSpec
-from nodelaunch.config.values import is_one_line
-from nodelaunch.plan.names import (
+from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
+from nodelaunch.spec.commandflags import SubmitSpec
+from nodelaunch.spec.jobfile import Role
+from nodelaunch.spec.values import is_one_line
+from nodelaunch.spec.variables import (
+    BATCH_LIMITS,
     JOB_FOLDER,
     JOB_IDENTITY,
     JOB_LOG,
-    REQUEUES,
     RESULT_FOLDER,
     WARNING_TIME,
     WARNING_VARIABLE,
 )
-from nodelaunch.slurm.steps import DOCKER_FUNCTION, Site, role_step, runtime_of, training_step
 
 _AS_GIVEN = ("partition", "account", "qos", "time", "constraint", "nodelist", "exclude")
 _PREAMBLE = """\
 # Written by nodelaunch submit. Quoted text is meant literally, and traps call functions.
 # shellcheck disable=SC1003,SC1110,SC1111,SC1112,SC2016,SC2026,SC2034,SC2088,SC2317
 """
-_BEGIN = """\
-nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
-# The last task of an array has the array's own id, which would name all of its tasks.
-nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
-mkdir -p "$nl_results" && chmod go-w "$nl_results"
-nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
-rm -rf "$nl_results"/{status,released,sick,ended,addresses,rendezvous,result-*.json} # of a past run
-finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
+# These also run outside the script, in `requeue_command`.
+_REQUEUE_FUNCTIONS = """\
 record() { # EVENT FIELDS
     printf -v nl_event '{"version": 1, "event": "%s", "time": %s, %s}' "$1" "$(date +%s.%6N)" "$2"
     echo "$nl_event" >>"$nl_results/job.jsonl"
-}
-fail() { # STATUS CAUSE, with no quotes in CAUSE
-    local cause
-    echo "nodelaunch: $2" >&2
-    printf -v cause '{"kind":"launch","status":%d,"summary":"%s","time":%(%s)T}' "$1" "$2" -1
-    echo "{\\"version\\":1,\\"cause\\":$cause}" >"$nl_results/result-0-script.json"
-    record end "$(printf '"summary": "%s", "status": %d, "cause": %s, "job": "%s", "name": %s' \\
-        "$2" "$1" "$cause" "$nl_job" "$nl_name")"
-    [[ ! $nl_on_event ]] || timeout -s KILL "$nl_on_event_limit" sh -c "$nl_on_event" <<<"$nl_event"
-    finish "$1"
-}
-[[ -e $nl_results/job.jsonl ]] || cp "$nl_folder/job.jsonl" "$nl_results" 2>/dev/null
-record allocated "\\"requeues\\": ${SLURM_RESTART_COUNT:-0}"
-nl_timed=$(grep -c '^{[^{]*"reason": "time limit"' "$nl_results/job.jsonl")
-nl_attempts=$(grep -c '^{"version": 1, "event": "attempt",' "$nl_results/job.jsonl")
-nl_failed=$((${SLURM_RESTART_COUNT:-0} - nl_timed))
-((nl_failed <= nl_failure_requeues)) ||
-    fail 125 "requeued more than $nl_failure_requeues times after a failure; see --failure_requeues"
-mkdir -m 700 "$nl_results/rendezvous"
-"""
-_SIGNALS = """\
-# Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
-# So it travels as SIGWINCH (28), which they ignore, and each agent passes it to its ranks alone.
-nl_warned='' nl_timer='' nl_steps=()
-warn() {
-    ((${#nl_steps[@]} == 0)) || scancel --signal=28 "$nl_job"
-    ((nl_requeues)) && [[ ! $nl_warned ]] || return 0
-    nl_warned=1 # ranks that carry on are stopped while there is still time to requeue
-    ( # a wait of its own, as a sleep would outlive the kill below
-        read -rt "$nl_patience" <> <(:)
-        scancel --signal=TERM "$nl_job"
-    ) &
-    nl_timer=$!
 }
 could_start() { sbatch --test-only "$@" "$nl_folder/job.sbatch" &>/dev/null; }
 exclude_bad_nodes() { # Slurm takes this only for a job that is back in the queue
@@ -83,20 +44,45 @@ exclude_bad_nodes() { # Slurm takes this only for a job that is back in the queu
         scontrol update JobId="$nl_job" ExcNodeList="$before" 2>/dev/null
     fi
 }
-requeue_if_due() { # STATUS
-    local reason=''
-    if [[ $nl_warned ]] && ((nl_timed < nl_requeues)); then
-        reason='time limit'
-    elif [[ -e $nl_results/sick ]] && ((nl_failed < nl_failure_requeues)); then
-        reason='sick node'
-    fi
-    [[ $reason && ! -e $nl_results/stopped ]] || return 0
+requeue() { # REASON
+    [[ ! -e $nl_results/stopped ]] || return 1 # by nodelaunch stop
     echo "nodelaunch: returning to the queue" >&2
     trap '' TERM # the requeue sends it to every process
-    scontrol requeue "$nl_job" || return 0
-    record requeued "\\"reason\\": \\"$reason\\""
-    exclude_bad_nodes
-    exit "$1"
+    scontrol requeue "$nl_job" || return 1
+    record requeued "\\"reason\\": \\"$1\\""
+    exclude_bad_nodes || true
+}
+"""
+_BEGIN = """\
+nl_results=$nl_folder${SLURM_ARRAY_TASK_ID:+/task-$SLURM_ARRAY_TASK_ID}
+# The last task of an array has the array's own id, which would name all of its tasks.
+nl_job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+mkdir -p "$nl_results" && chmod go-w "$nl_results"
+nl_log=$nl_folder/output${SLURM_ARRAY_TASK_ID:+-$SLURM_ARRAY_TASK_ID}.log
+# What the run before a requeue has left.
+rm -rf "$nl_results"/{status,verdict,warned,requeue,released,ended,addresses,rendezvous,result-*}
+finish() { echo "$1" >"$nl_results/status.new" && mv "$nl_results"/status{.new,}; exit "$1"; }
+fail() { # STATUS CAUSE, with no quotes in CAUSE
+    local cause
+    echo "nodelaunch: $2" >&2
+    printf -v cause '{"kind":"launch","status":%d,"summary":"%s","time":%(%s)T}' "$1" "$2" -1
+    echo "{\\"version\\":1,\\"cause\\":$cause}" >"$nl_results/result-0-script.json"
+    record end "$(printf '"summary": "%s", "status": %d, "cause": %s, "job": "%s", "name": %s' \\
+        "$2" "$1" "$cause" "$nl_job" "$nl_name")"
+    [[ ! $nl_on_event ]] || timeout -s KILL "$nl_on_event_limit" sh -c "$nl_on_event" <<<"$nl_event"
+    finish "$1"
+}
+[[ -e $nl_results/job.jsonl ]] || cp "$nl_folder/job.jsonl" "$nl_results" 2>/dev/null
+record allocated "\\"requeues\\": ${SLURM_RESTART_COUNT:-0}"
+mkdir -m 700 "$nl_results/rendezvous"
+"""
+_SIGNALS = """\
+# Slurm would give the warning to every process of a step, and it would kill DataLoader workers.
+# So it travels as SIGWINCH (28), which they ignore, and each agent passes it to its ranks alone.
+nl_cancelled='' nl_steps=()
+warn() {
+    touch "$nl_results/warned" # for agents that have not started yet
+    ((${#nl_steps[@]} == 0)) || scancel --signal=28 "$nl_job"
 }
 """
 _STEPS = """\
@@ -110,7 +96,7 @@ step() { # NAME COMMAND...
 }
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
 trap 'kill -KILL "${nl_steps[@]}"' URG # the job is over, and srun only waits for a lost node
-requeue_if_due 0 # during the set-up
+trap 'nl_cancelled=1' TERM # or Slurm is requeueing the job itself
 """
 _END = """\
 while [[ ! -s $nl_results/ended ]] && running; do wait -n; done
@@ -123,15 +109,13 @@ while running; do
     fi
     sleep 0.2
 done
-[[ ! $nl_timer ]] || kill "$nl_timer" 2>/dev/null
 read -r nl_status nl_role 2>/dev/null <"$nl_results/ended" || nl_status=125
-# srun gives the largest status, and 1 after any OOM kill, even when the job recovered. The
-# coordinator's verdict sorts first among the results.
-nl_verdicts=("$nl_results"/result-*.json)
-[[ $nl_status == 0 || ! -e ${nl_verdicts[0]} ]] ||
-    IFS=- read -r _ _ _ nl_status _ <<<"${nl_verdicts[0]##*/}"
+# srun gives the largest status, and 1 after any OOM kill, even when the job recovered.
+[[ $nl_status == 0 || ! -s $nl_results/verdict ]] || nl_status=$(<"$nl_results/verdict")
 rm -rf "$nl_results/rendezvous"
-requeue_if_due "$nl_status"
+if [[ ! $nl_cancelled && -s $nl_results/requeue ]] && requeue "$(<"$nl_results/requeue")"; then
+    exit "$nl_status"
+fi
 exclude_bad_nodes # if Slurm is requeueing the job
 """
 _AFTER_ROLES = """\
@@ -164,7 +148,6 @@ def render(
     images = [*filter(None, (spec.container, *(role.container for role in roles)))]
     warning = spec.warning_signal or "USR1"
     other = "USR2" if warning == "USR1" else "USR1"
-    patience = max(spec.warning_time - spec.grace - 10, spec.warning_time / 4)
     directives = _directives(spec, site, resources, has_folder)
     traps = (
         f"trap warn {warning}\n"
@@ -176,28 +159,49 @@ def render(
         f"nl_name={shlex.quote(json.dumps(job_name(spec)))}\n"
         f"nl_on_event={shlex.quote(spec.on_event or '')}\n"
         f"nl_on_event_limit={max(spec.on_event_timeout, 0.01):g}\n"
-        f"nl_requeues={spec.requeue} nl_failure_requeues={spec.most_failure_requeues}\n"
-        f"nl_patience={patience:g} nl_grace={int(spec.grace)}\n{_BEGIN}",
+        f"nl_grace={int(spec.grace)}\n{_REQUEUE_FUNCTIONS}{_BEGIN}",
         _SIGNALS + traps,
         f"cd {shlex.quote(site.workdir)} || fail 125 'cannot enter the working directory'\n"
         + "".join(
             f'{{\n{code}\n}} || fail "$?" "--setup exited with code $?"\n' for code in spec.setup
         )
-        + f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" * bool(spec.setup)
+        + (f"set +eu +o pipefail # whatever the set-up has chosen\n{traps}" if spec.setup else "")
         + "".join(f"export {n}={shlex.quote(v)}\n" for n, v in spec.env if v is not None)
         + f'export {RESULT_FOLDER}="$nl_results" {JOB_LOG}="$nl_log" '
         + f'{JOB_FOLDER}="$nl_results" {WARNING_VARIABLE}={warning} '
-        + f"{WARNING_TIME}={spec.warning_time} {REQUEUES}={spec.requeue or ''}\n"
-        + f'export {JOB_IDENTITY}="$nl_job $nl_attempts "{shlex.quote(job_name(spec))}\n',
+        + f"{WARNING_TIME}={spec.warning_time}\n"
+        + f"export {BATCH_LIMITS}={shlex.quote(json.dumps(_limits(spec)))}\n"
+        + f'export {JOB_IDENTITY}="$nl_job "{shlex.quote(job_name(spec))}\n',
         f"(umask 077 && mkdir -p {shlex.quote(site.container_home)})\n" if images else "",
         f"{DOCKER_FUNCTION}\n" if any(runtime_of(spec, i) == "docker" for i in images) else "",
-        f"{_STEPS}trap 'nl_requeues=0 nl_failure_requeues=0' TERM # cancelled, or requeued\n",
+        _STEPS,
         "".join(f"step {step}\n" for step in steps),
         _END,
         _after_roles(roles),
         _FINISH,
     ]
     return "\n".join(filter(None, parts))
+
+
+def requeue_command(id: str, job_folder: str, results: str, reason: str) -> list[str]:
+    """Does what the script would, for an agent that has lost the script with the first node."""
+    code = f'nl_job=$1 nl_folder=$2 nl_results=$3\n{_REQUEUE_FUNCTIONS}requeue "$4"'
+    return ["bash", "-c", code, "bash", id, job_folder, results, reason]
+
+
+def _warns(spec: SubmitSpec) -> bool:
+    return bool(spec.warning_signal or spec.requeue or "warning_time" in spec.given)
+
+
+def _limits(spec: SubmitSpec) -> dict[str, float]:
+    """For slurm/agent.py."""
+    return {
+        "requeues": spec.requeue,
+        "failure_requeues": spec.most_failure_requeues,
+        "warning_time": spec.warning_time if _warns(spec) else 0,
+        # Ranks that carry on are stopped early enough for their grace and the requeue.
+        "stop_after": max(spec.warning_time - spec.grace - 10, spec.warning_time / 4),
+    }
 
 
 def _after_roles(roles: Sequence[Role]) -> str:
@@ -238,7 +242,6 @@ def _directives(
 ) -> list[str]:
     log = f"{site.folder.replace('%', '%%')}/output{'-%a' if spec.array else ''}.log"
     gres = [resources["gpus"] and f"gpu:{resources['gpus']}", spec.gres]
-    warns = spec.warning_signal or spec.requeue or "warning_time" in spec.given
     options: dict[str, object] = {
         "job-name": job_name(spec),
         "nodes": resources["nodes"],
@@ -253,7 +256,7 @@ def _directives(
         "requeue": bool(spec.requeue or spec.failure_requeues),  # with neither, the site decides
         "no-requeue": not (spec.requeue or spec.most_failure_requeues),
         "no-kill": bool(spec.spare_nodes or spec.is_elastic),
-        "signal": warns and f"B:{spec.warning_signal or 'USR1'}@{spec.warning_time}",
+        "signal": _warns(spec) and f"B:{spec.warning_signal or 'USR1'}@{spec.warning_time}",
     }
     for option in spec.sbatch_arg:
         name, _, value = option[2:].partition("=")

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nodelaunch.config.roles import Role
-from nodelaunch.config.spec import Spec
-from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.spec.commandflags import SubmitSpec
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.jobfile import Role
 
 _PACKAGE_INSIDE = "/opt/nodelaunch"
 # Docker's daemon passes on no variable and no GPU unless told, and outlives its client.

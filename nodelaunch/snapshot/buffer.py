@@ -1,17 +1,22 @@
-"""One of the launcher's memory files, mapped into a rank."""
+"""One of the launcher's memory files, mapped into a rank: filled from the rank's state, read by
+it, or sent to a node that lacks it through the job's own process group.
+"""
 
 from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from nodelaunch.snapshot.gpu import call_runtime, devices_for
+from nodelaunch.snapshot.gpu import call_runtime, devices_for, transfer_device
 from nodelaunch.snapshot.header import Entry, Header
 from nodelaunch.snapshot.layout import Packed, unpack
+
+_PIECE = 64 << 20
 
 
 class Buffer:
@@ -84,3 +89,23 @@ def _views(whole: torch.Tensor, entries: Iterable[Entry]) -> list[torch.Tensor]:
         flat, each = typed[dtype]
         views.append(flat.as_strided(shape, stride, offset // each))
     return views
+
+
+@torch.inference_mode(False)
+def broadcast(buffer: Buffer | None, source: int, reserve: Callable[[int], None]) -> None:
+    """Every rank takes part. One with no `buffer` throws the bytes away."""
+    is_source = dist.get_rank() == source
+    device = transfer_device()
+    total = torch.tensor(Header.read(buffer.fd).end if buffer and is_source else 0, device=device)
+    dist.broadcast(total, source)
+    size = int(total)
+    if buffer:
+        reserve(size)
+    staging = torch.empty(min(size, _PIECE), dtype=torch.uint8, device=device)
+    for start in range(0, size, _PIECE):
+        piece = staging[: size - start]
+        if buffer and is_source:
+            piece.copy_(buffer.as_bytes()[start : start + len(piece)])
+        dist.broadcast(piece, source)
+        if buffer and not is_source:
+            buffer.as_bytes()[start : start + len(piece)].copy_(piece)

@@ -7,43 +7,20 @@ import os
 import select
 import socket
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control.codec import Decoder, encode
+from nodelaunch.control.lineage import precedence
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError, SnapshotError
-from nodelaunch.protocol import snapshots as m
-from nodelaunch.protocol.codec import Decoder, encode
-
-if TYPE_CHECKING:
-    from nodelaunch.snapshot.buffer import Buffer
-    from nodelaunch.snapshot.layout import Packed
+from nodelaunch.snapshot import archive, steps
+from nodelaunch.snapshot.buffer import Buffer, broadcast
+from nodelaunch.snapshot.gpu import has_aborted_collective, has_group
+from nodelaunch.snapshot.layout import Packed
+from nodelaunch.system import channel
 
 _SLOW = 60.0  # seconds after which a wait in load() is explained
 _MOST_OFFERED = 16  # steps of a folder, so that the list fits in one message
-
-
-@functools.cache
-def connect() -> Client | None:
-    """None, said once, if the script was not started by nodelaunch."""
-    if (state := os.environ.get("NODELAUNCH_RANK_STATE")) is None:
-        if os.environ.get("RANK", "0") == "0":
-            why = "this script was not started by nodelaunch"
-            _warn(f"no launcher holds the snapshots, so none is kept: {why}")
-        return None
-    if not state:
-        raise SnapshotError(
-            "snapshots need the launcher's state folder, and it could not make one; name a folder "
-            "that you may write to in NODELAUNCH_STATE_DIR"
-        )
-    folder, local_rank = os.path.split(state)
-    try:
-        return Client(folder, int(local_rank))
-    except (OSError, ValueError) as error:
-        raise LaunchError(
-            f"the launcher that holds the snapshots does not answer at {folder}/{m.SOCKET} "
-            f"({getattr(error, 'strerror', error)}); that folder may have been emptied or be "
-            "hidden from this process, or the launcher is of another version",
-            LAUNCH_FAILED,
-        ) from None
 
 
 def _warn(text: str) -> None:
@@ -53,14 +30,8 @@ def _warn(text: str) -> None:
 class Client:
     def __init__(self, folder: str, local_rank: int) -> None:
         self._local_rank, self._rank = local_rank, int(os.environ.get("RANK", "0"))
-        self._pid, self._decoder = os.getpid(), Decoder(m)
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.settimeout(None)
-        handle = os.open(folder, os.O_PATH)  # a socket's own path may have only 107 bytes
-        try:
-            self._socket.connect(f"/proc/self/fd/{handle}/{m.SOCKET}")
-        finally:
-            os.close(handle)
+        self._pid, self._decoder = os.getpid(), Decoder()
+        self._socket = channel.connect(folder, m.SOCKET)
         self._welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
         self._buffers: dict[int, Buffer] = {}
         self._is_saving = False
@@ -82,9 +53,6 @@ class Client:
             self._is_saving = False
 
     def _save(self, step: int, state: object, is_replicated: bool) -> None:
-        from nodelaunch.snapshot.gpu import has_aborted_collective
-        from nodelaunch.snapshot.layout import Packed
-
         grant, buffer = self._ask(m.Begin(self._local_rank, step, is_replicated))
         if not grant.must_fill:
             return
@@ -111,8 +79,6 @@ class Client:
     # Loading
 
     def load(self, weights_only: bool) -> tuple[int, Any] | None:
-        from nodelaunch.snapshot.gpu import has_group
-
         if self._welcome.problem:
             return None
         self._must_check_values &= weights_only
@@ -133,13 +99,11 @@ class Client:
 
     def _fill(self, buffer: Buffer | None, resume: m.Resume, must_fill: bool) -> str:
         """Returns why the buffer could not be filled, if it could not."""
-        from nodelaunch.snapshot import archive, steps, transfer
-
         reserve = functools.partial(self._reserve, buffer)
         copy, _, is_in_source = resume.snapshot
         if resume.action == "fetch":
             is_ours = must_fill or resume.sender == self._rank
-            transfer.broadcast(buffer if is_ours else None, resume.sender, reserve)
+            broadcast(buffer if is_ours else None, resume.sender, reserve)
         elif buffer and must_fill:
             folder = self._welcome.source if is_in_source else self._welcome.folder
             path = f"{steps.path_of(folder, copy)}/{copy.file(self._rank)}"
@@ -147,9 +111,6 @@ class Client:
         return ""
 
     def _with_steps_on_disk(self, offer: m.Offer) -> m.Offer:
-        from nodelaunch.control.lineage import precedence
-        from nodelaunch.snapshot import steps
-
         own, source, local_size, _ = self._welcome
         size, on_disk = int(os.environ["WORLD_SIZE"]), []
         for folder, is_in_source in ((own, False), (source, True)):
@@ -200,8 +161,6 @@ class Client:
         if grant.buffer in self._buffers:
             os.close(fds[0])
         else:
-            from nodelaunch.snapshot.buffer import Buffer
-
             os.set_inheritable(fds[0], False)
             self._buffers[grant.buffer] = Buffer(fds[0])
         return grant, self._buffers[grant.buffer]

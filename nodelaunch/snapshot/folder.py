@@ -11,14 +11,14 @@ import re
 import struct
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from nodelaunch.config.spec import Spec
+from nodelaunch.control.snapshotmessages import Run
 from nodelaunch.errors import LaunchError
-from nodelaunch.host.git import original_path
-from nodelaunch.protocol.snapshots import Run
-from nodelaunch.wording import quoted
+from nodelaunch.spec.flags import Spec
+from nodelaunch.system.git import original_path
+from nodelaunch.wording import plain_name, quoted
 
 RECORD, VERSION = "run.json", 2
 STEP_NAME = r"step-(?P<step>\d+)-(?P<origin>[0-9a-f]+)(?:\.(?P<repeat>\d+))?"
@@ -28,7 +28,7 @@ _OFD_GETLK, _OFD_SETLK, _OFD_SETLKW = 36, 37, 38
 _FLOCK = struct.Struct("hhqqi4x")
 
 
-class Claim(NamedTuple):
+class FolderLock(NamedTuple):
     folder: str
     id: str  # of the folder, by which nodes can tell whether they share it
     lock: int  # a descriptor. The job holds the folder until this is closed
@@ -111,7 +111,7 @@ def check_owner(folder: str, run: Run) -> None:
         )
 
 
-def claim_folder(base: str, run: Run, job: str) -> Claim:
+def claim_folder(base: str, run: Run, job: str) -> FolderLock:
     """Every agent of one `job` may claim it. Raises LaunchError if it is another's."""
     folder = find_folder(base, run)
     try:
@@ -122,7 +122,7 @@ def claim_folder(base: str, run: Run, job: str) -> Claim:
         return claim(inner, run, job)  # another task has just adopted `base`
 
 
-def claim(folder: str, run: Run, job: str) -> Claim:
+def claim(folder: str, run: Run, job: str) -> FolderLock:
     os.makedirs(folder, exist_ok=True)
     with contextlib.ExitStack() as undo:
         lock = os.open(f"{folder}/{_LOCK}", os.O_RDWR | os.O_CREAT, 0o666)
@@ -145,7 +145,7 @@ def claim(folder: str, run: Run, job: str) -> Claim:
             write_record(f"{folder}/{RECORD}", record)
         _lock(lock, _OFD_SETLK, fcntl.F_UNLCK, 0, 1)
         undo.pop_all()
-    return Claim(folder, str(record.get("id")), lock)
+    return FolderLock(folder, str(record.get("id")), lock)
 
 
 def _lock(fd: int, command: int, kind: int, start: int, length: int) -> int:
@@ -216,3 +216,59 @@ def sync_folder(folder: str) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+class SnapshotFolders:
+    """--snapshot_dir if there is one, or else a folder in the job's own. A job in the foreground
+    has no folder, and gets one only when its state would otherwise be lost.
+    """
+
+    def __init__(self, spec: Spec, environ: Mapping[str, str], task: str, job_folder: str) -> None:
+        self.run = identify_run(spec, task)
+        self.source = find_source(spec.resume_from, self.run) if spec.resume_from else ""
+        self.is_own = not spec.snapshot_dir
+        self.is_lasting = bool(spec.snapshot_dir or job_folder)  # it is written as the job runs
+        self.path = self.job = ""  # until `settle`
+        self._environ, self._job_folder = environ, job_folder
+        self._base = os.path.abspath(spec.snapshot_dir) if spec.snapshot_dir else ""
+
+    def check(self) -> None:
+        if self._base:
+            with self._explained():
+                check_owner(find_folder(self._base, self.run), self.run)
+
+    def claim(self, job: str) -> None:
+        """For as long as this process or its fork lives. `job` is the same on all of its nodes."""
+        self.job = job
+        if self._base:
+            with self._explained():
+                self.path = claim_folder(self._base, self.run, job).folder
+
+    def settle(self, job_number: int) -> None:
+        """Name the folder, if --snapshot_dir has not. Its first write makes it."""
+        if self.path:
+            return
+        self.job = self.job or f"{job_number:x}"
+        parent = self._job_folder
+        if not (parent and os.access(parent, os.W_OK)):  # not every host of `run` need have it
+            name = plain_name(os.path.basename(self.run.script))
+            parent = f"{self._home()}/{name}-{job_number:x}"
+        self.path = os.path.join(parent, "snapshots", *self.run._replace(task="").subfolders)
+
+    def _home(self) -> str:
+        jobs = "nodelaunch-jobs"
+        if os.access(jobs if os.path.exists(jobs) else ".", os.W_OK):
+            with contextlib.suppress(FileNotFoundError):  # the current folder has been removed
+                return os.path.abspath(jobs)
+        state = self._environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return f"{state}/nodelaunch/{jobs}"
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            path = quoted(error.filename or self._base, 300)
+            why = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            problem = f"--snapshot_dir: cannot use {path} ({why})"
+            raise LaunchError(f"{problem}; name a folder that you may read and write") from None

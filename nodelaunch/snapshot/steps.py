@@ -9,10 +9,10 @@ import re
 import shutil
 from collections.abc import Iterable
 
-from nodelaunch.config.ranges import name_ranks
-from nodelaunch.protocol.snapshots import Copy, Lineage, Stored
+from nodelaunch.control.snapshotmessages import Copy, Lineage, Stored
 from nodelaunch.snapshot.archive import check_version
 from nodelaunch.snapshot.folder import STEP_NAME, sync_folder, write_record
+from nodelaunch.wording import name_ranks
 
 RECORD, VERSION = "step.json", 2  # a folder of format 1 has no records
 _REMOVED = ".removed-"

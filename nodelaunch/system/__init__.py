@@ -1,1 +1,3 @@
-"""Processes, signals, files and the loop that waits for them."""
+"""What every launcher runs on: the loop, signals, processes, files, the relay of output, and
+facts about this machine.
+"""

@@ -6,10 +6,10 @@ import contextlib
 import os
 import select
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from nodelaunch.protocol.codec import Decoder
+from nodelaunch.control.codec import Decoder
 from nodelaunch.system.loop import Loop
 
 
@@ -91,13 +91,30 @@ def listen(folder: str, name: str, loop: Loop, on_line: Callable[[socket.socket]
         with contextlib.suppress(OSError):
             on_line(listener.accept()[0])
 
-    with contextlib.suppress(OSError), contextlib.ExitStack() as closing:
-        handle = os.open(folder, os.O_PATH)  # a socket's own path may have only 107 bytes
-        closing.callback(os.close, handle)
+    with contextlib.suppress(OSError), _short_path(folder, name) as path:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
-        listener.bind(f"/proc/self/fd/{handle}/{name}")
+        listener.bind(path)
         listener.listen(4096)
         loop.watch(listener.fileno(), accept)
+
+
+def connect(folder: str, name: str) -> socket.socket:
+    """To a socket that `listen` has made. It blocks, whatever default timeout a script has set."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(None)
+    with _short_path(folder, name) as path:
+        connection.connect(path)
+    return connection
+
+
+@contextlib.contextmanager
+def _short_path(folder: str, name: str) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, so its folder is named by a descriptor."""
+    handle = os.open(folder, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{handle}/{name}"
+    finally:
+        os.close(handle)
 
 
 def on_fifo_write(path: str, loop: Loop, action: Callable[[], object]) -> None:

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from typing import NoReturn
 
 from nodelaunch.worker.process import stamp
@@ -41,7 +42,7 @@ def _archive() -> str:
     """A zip file with no name, which no cleaner of /tmp can remove."""
     import zipfile
 
-    from nodelaunch.system.kernel import nameless_file
+    from nodelaunch.system.tree import nameless_file
 
     fd = nameless_file()
     with open(fd, "wb", closefd=False) as file, zipfile.ZipFile(file, "w") as archive:
@@ -59,8 +60,6 @@ class _Finder:
         stem = f"{_HOME}/{name.replace('.', '/')}"
         for file in (f"{stem}/__init__.py", f"{stem}.py"):
             if file in _kept and _has_changed(file):
-                from importlib.util import spec_from_file_location
-
                 return spec_from_file_location(name, file, loader=_Loader(name, file))
         return None
 
@@ -71,3 +70,15 @@ class _Loader(SourceFileLoader):
 
     def path_stats(self, path: str) -> NoReturn:
         raise OSError("no bytecode is read or written for it")
+
+
+def own_command(code: str, is_this_copy: bool = False) -> list[str]:
+    """No file in the user's folder can shadow a module. This copy of nodelaunch serves an
+    interpreter that has none and, with `is_this_copy`, also one that has its own.
+    """
+    home = package_home()
+    path = f"sys.path[:] = [*filter(None, sys.path), {home!r}]"
+    # All else must still be the interpreter's own, as the ranks' torch is.
+    if is_this_copy or not is_installed_one(home):
+        path += f"; sys.path.insert(0, {home!r}); import nodelaunch; del sys.path[0]"
+    return [sys.executable, "-c", f"import sys; {path}; {code}"]

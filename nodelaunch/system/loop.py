@@ -1,4 +1,6 @@
-"""The event loop: descriptors, signals and deadlines, on one thread, with no polling."""
+"""The event loop, which waits for descriptors, signals and deadlines on one thread, and the
+thread that does file I/O for it.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +9,19 @@ import math
 import os
 import select
 import signal
+import threading
 import time
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 READABLE = select.EPOLLIN
 WRITABLE = select.EPOLLOUT
 HANG_UP = 0  # epoll always reports it, so a descriptor can be watched for nothing else
+T = TypeVar("T")
 
 
 def never() -> bool:
@@ -99,3 +108,52 @@ class Loop:
         while self._timers and self._timers[0].when <= now:
             if action := heapq.heappop(self._timers).action:
                 action()
+
+
+class Disk:
+    """A thread that starts with the first write, and touches nothing but files."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.pending = 0
+        self.moved_at = 0.0  # when a write last ended, or began after a rest
+        self._loop = loop
+        self._todo: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]] | None = None
+        self._done: deque[Callable[[], object]] = deque()
+
+    def submit(self, work: Callable[[], T], then: Callable[[T], object]) -> None:
+        """`work` must not raise. Works run in order, and `then` gets each result on the loop."""
+        if not self.pending:
+            self.moved_at = time.monotonic()
+        if todo := self._todo or self._start():
+            self.pending += 1
+            todo.put((work, then))
+        else:
+            then(work())
+
+    def _start(self) -> SimpleQueue[Any] | None:
+        """None if we are out of descriptors or threads, which must not cost the report of that."""
+        # The thread holds no lock that a forked child needs.
+        warnings.filterwarnings("ignore", ".*multi-threaded, use of fork", DeprecationWarning)
+        todo: SimpleQueue[Any] = SimpleQueue()
+        ends: tuple[int, ...] = ()
+        try:
+            ends = os.pipe()
+            threading.Thread(target=self._work, args=(todo, ends[1]), daemon=True).start()
+        except (OSError, RuntimeError):
+            for fd in ends:
+                os.close(fd)
+            return None
+        self._loop.watch(ends[0], partial(self._on_done, ends[0]))
+        self._todo = todo
+        return todo
+
+    def _work(self, todo: SimpleQueue[Any], wakeup: int) -> None:
+        while True:
+            work, then = todo.get()
+            self._done.append(partial(then, work()))
+            os.write(wakeup, b".")
+
+    def _on_done(self, wakeup: int) -> None:
+        for _ in os.read(wakeup, 4096):
+            self.pending, self.moved_at = self.pending - 1, time.monotonic()
+            self._done.popleft()()

@@ -7,17 +7,21 @@ import signal
 import time
 from collections.abc import Callable, Collection
 
-from nodelaunch.plan.names import REQUEUES, WARNING_VARIABLE
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.report.outcome import signal_name
+from nodelaunch.control.causes import Cause
+from nodelaunch.spec.variables import WARNING_VARIABLE
 from nodelaunch.system.loop import Loop
 from nodelaunch.system.tree import Tree
+from nodelaunch.wording import signal_name
 
 FORWARDED = (signal.SIGUSR1, signal.SIGUSR2)
 STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # A wrapper such as `uv run` passes on a Ctrl-C that we have had from the terminal, 0.2 s later.
 _SAME_KEYPRESS = 0.5
 _WARNING = {"USR1": signal.SIGUSR1, "USR2": signal.SIGUSR2}.get(os.getenv(WARNING_VARIABLE, ""))
+
+
+def cause_now(kind: str, status: int, summary: str) -> Cause:
+    return Cause(kind, status, summary, time.time())
 
 
 def signals_to_handle(more: Collection[int] = ()) -> set[int]:
@@ -45,7 +49,8 @@ class Signals:
         self.stop_signal: int = signal.SIGTERM
         self.hurry = False  # a second Ctrl-C: skip the grace
         self.suspended = False
-        self._resumed_at = self._warned_at = 0.0
+        self._resumed_at = 0.0
+        self.warned_at = 0.0  # when the batch script last warned of the time limit; 0 if never
         self._listeners: list[tuple[Callable[[Cause], object], Callable[[int], object]]] = []
         self._loop, self._tree, self._line, self._signals = loop, tree, line, signals
         self.forwarded = set[int](FORWARDED).difference(stopping)
@@ -57,11 +62,6 @@ class Signals:
     def suspended_at(self) -> float:
         """When the job last stood still at the user's or the scheduler's wish."""
         return time.monotonic() if self.suspended else self._resumed_at
-
-    @property
-    def is_out_of_time(self) -> bool:
-        """Whether the batch script has warned of the time limit, and will stop the job."""
-        return bool(self._warned_at and os.getenv(REQUEUES))
 
     def listen(
         self, on_stop: Callable[[Cause], object], on_signal: Callable[[int], object]
@@ -79,14 +79,14 @@ class Signals:
     def reader_gone(self) -> None:
         if signal.SIGHUP in self._signals:
             why = "stopped, because the reader of its output has gone"
-            self.end_job(Cause.now("signal", 128 + signal.SIGHUP, why))
+            self.end_job(cause_now("signal", 128 + signal.SIGHUP, why))
 
     def obey(self, signum: int) -> None:
         """Act on a signal that the user sent to the launcher."""
         if signum == signal.SIGWINCH and _WARNING:
-            if time.monotonic() - self._warned_at < 1:  # a container's runtime may repeat it
+            if time.monotonic() - self.warned_at < 1:  # a container's runtime may repeat it
                 return
-            self._warned_at, signum = time.monotonic(), _WARNING
+            self.warned_at, signum = time.monotonic(), _WARNING
         if signum == signal.SIGTSTP:
             self.suspended = True
             self._tree.signal_all(signal.SIGSTOP)
@@ -104,7 +104,7 @@ class Signals:
             on_signal(signum)
 
     def _stop_for(self, signum: int) -> None:
-        self.end_job(Cause.now("signal", 128 + signum, f"stopped by {signal_name(signum)}"), signum)
+        self.end_job(cause_now("signal", 128 + signum, f"stopped by {signal_name(signum)}"), signum)
 
     def _read_line(self) -> None:
         relayed = os.read(self._line, 4096)
@@ -113,7 +113,7 @@ class Signals:
         if not relayed:
             self._loop.forget(self._line)
             why = "stopped, because the launcher was killed"
-            self.end_job(Cause.now("signal", 128 + signal.SIGKILL, why))
+            self.end_job(cause_now("signal", 128 + signal.SIGKILL, why))
 
     def _on_own_signal(self, signum: int) -> None:
         # Whoever signals the supervisor, as Slurm does, has signalled the front too. Acting only

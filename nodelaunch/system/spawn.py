@@ -9,15 +9,17 @@ import os
 import resource
 import signal
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
+from nodelaunch.control.codec import Decoder, encode
 from nodelaunch.errors import LAUNCH_FAILED, NOT_EXECUTABLE, NOT_FOUND
-from nodelaunch.host.programs import which
-from nodelaunch.system.interpreter import own_command
-from nodelaunch.system.kernel import die_with
+from nodelaunch.system.keptpackage import own_command
+from nodelaunch.system.programs import which
+from nodelaunch.system.tree import Tree, die_with, nameless_file
 
 ALL_SIGNALS = frozenset(map(int, signal.valid_signals())) - {signal.SIGKILL, signal.SIGSTOP}
 _FILE_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
+T = TypeVar("T")
 
 Stdio = tuple[int, int, int]
 
@@ -118,3 +120,24 @@ def spawn(
             return NOT_FOUND if error.errno == errno.ENOENT else NOT_EXECUTABLE
 
     return fork(execute, stdio)
+
+
+def in_background(tree: Tree, work: Callable[[], T], then: Callable[[T | None], object]) -> None:
+    """`then` gets the result, which the codec must know, or None if the work failed."""
+
+    def run() -> int:
+        with open(1, "wb", closefd=False) as out:
+            out.write(encode(work()))
+        return 0
+
+    def on_exit(code: int, _: object) -> None:
+        with open(answer, "rb") as file:
+            file.seek(0)
+            result = Decoder().decode(file.read()) if code == 0 else None
+        then(result)
+
+    try:
+        answer = nameless_file()
+        tree.adopt(fork(run, (answer, answer, answer)), on_exit, is_helper=True)
+    except OSError:
+        then(None)

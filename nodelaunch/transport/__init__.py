@@ -1,1 +1,3 @@
-"""The three ways in which events and commands travel. They decide nothing about the job."""
+"""The three ways in which events and commands travel. A transport reports a link that is lost,
+and decides nothing about the job.
+"""

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import os
 import socket
 from datetime import timedelta
 from typing import Any
 
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.host.network import is_own, own_address, own_name_addresses, resolve
-from nodelaunch.plan.rendezvous import BUILT_IN
-from nodelaunch.protocol.codec import VERSION
-from nodelaunch.transport.messages import Enrolment, Term
+from nodelaunch.spec.rendezvous import BUILT_IN
+from nodelaunch.system.network import is_own, own_address, own_name_addresses, resolve
+from nodelaunch.transport.messages import ClientSetup, Term
 from nodelaunch.transport.stores import EtcdStore, FolderStore, Store, TorchStore
 from nodelaunch.wording import endpoint
 
@@ -26,10 +24,10 @@ class Backend:
     store's host is there and the store is not.
     """
 
-    def __init__(self, enrolment: Enrolment, local_addr: str | None, node_rank: int | None) -> None:
-        self._spec, self._rendezvous = enrolment.store, enrolment.rendezvous
+    def __init__(self, setup: ClientSetup, local_addr: str | None, node_rank: int | None) -> None:
+        self._spec, self._rendezvous = setup.store, setup.rendezvous
         self._local_addr, self._node_rank = local_addr, node_rank
-        self._name = f"nodelaunch.{enrolment.run_id}"  # apart from torchrun's state
+        self._name = f"nodelaunch-{setup.run_id}"  # The start of our keys, apart from torchrun's.
         self._server: Any = None
         self._handler: Any = None  # a registered one, whose store may go with it
         self._shared: Any = None
@@ -64,8 +62,6 @@ class Backend:
         return Term(number, agent, self.own_address(), self._server.port)
 
     def _connect(self) -> Store:
-        from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend as c10d
-
         spec = self._spec
         state: Any = None
         if spec.is_on_a_node:
@@ -80,13 +76,7 @@ class Backend:
             state, client = etcd_rendezvous_backend.create_backend(parameters)
         else:
             state, client = self._shared = self._shared or self._open_once()
-        state = state or c10d.C10dRendezvousBackend(client, self._name)
-        # Where every version looks first.
-        found = state.get_state() or state.set_state(json.dumps({"version": VERSION}).encode())
-        if json.loads(found[0])["version"] != VERSION:
-            problem = "other nodes run another version of nodelaunch"
-            raise LaunchError(f"{problem}; install the same version everywhere", LAUNCH_FAILED)
-        if state.name == "etcd-v2":
+        if state and state.name == "etcd-v2":
             return EtcdStore(state._client, self._name)
         return TorchStore(client, self._name, is_shared=bool(self._shared))
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import binascii
 from typing import NamedTuple
 
-from nodelaunch.protocol.codec import Decoder, encode
+from nodelaunch.control.codec import Decoder, encode
 from nodelaunch.transport import messages
 
 MARK = b"@nl@"

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
+from typing import Protocol
 
+from nodelaunch.control.commands import Order
 from nodelaunch.control.coordinator import Coordinator
-from nodelaunch.protocol.commands import Decision, Order
-from nodelaunch.protocol.events import Beat, Event, Report, Tick
-from nodelaunch.protocol.operating import News
+from nodelaunch.control.events import Beat, Event, Report, Tick
+from nodelaunch.control.news import News
+from nodelaunch.control.phases import Decision
 
-OnOrder = Callable[[Order | News], object]  # news comes only where the coordinator runs
+
+class Listener(Protocol):
+    """The agent, as its link sees it."""
+
+    def on_order(self, order: Order) -> None: ...
+
+    def on_news(self, news: News) -> None:
+        """Only on the node where the coordinator runs."""
+
+    def on_link_lost(self, why: str, status: int) -> None:
+        """The link will never get through again. `status` is an exit status that fits `why`."""
 
 
 class Link:
-    """One that cannot go on ends the job through `Signals.end_job`."""
+    name = "the coordinator"  # For messages about waiting for it.
+    trouble = ""  # Why the link does not get through, for now.
+    needs_beats = True  # Whether the other end must be shown that the agent lives.
 
-    name = "the coordinator"
-    trouble = ""  # why it does not get through, for now
-
-    @property
-    def is_broken(self) -> bool:
-        """Whether it will never get through again."""
-        return False
+    def open(self, listener: Listener) -> None:
+        self._listener = listener
 
     def send(self, report: Report) -> None:
         raise NotImplementedError
@@ -33,14 +41,19 @@ class Link:
 
 
 class DirectLink(Link):
-    def __init__(self, coordinator: Coordinator, on_order: OnOrder) -> None:
-        self._coordinator, self._on_order = coordinator, on_order
+    needs_beats = False
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._decisions: deque[Decision] = deque()
 
     def send(self, report: Report) -> None:
         events: list[Event] = [report, Tick()] if isinstance(report.event, Beat) else [report]
         for event in events:
             self._decisions += self._coordinator.handle(event, time.monotonic())
-        while self._decisions:  # a queue, as an order may lead straight to another report
-            if isinstance(decision := self._decisions.popleft(), Order | News):
-                self._on_order(decision)
+        while self._decisions:  # A queue, as an order may lead straight to another report.
+            decision = self._decisions.popleft()
+            if isinstance(decision, Order):
+                self._listener.on_order(decision)
+            elif isinstance(decision, News):
+                self._listener.on_news(decision)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 
-from nodelaunch.protocol.codec import Decoder, encode
-from nodelaunch.protocol.commands import Alert, Heartbeat, Order
-from nodelaunch.protocol.events import Beat, Report, State
+from nodelaunch.control.codec import Decoder, encode
+from nodelaunch.control.commands import Alert, Heartbeat, Order
+from nodelaunch.control.events import Beat, Report, State
 from nodelaunch.transport import messages
 from nodelaunch.transport.messages import Bulletin
 from nodelaunch.transport.stores import Store
@@ -39,7 +39,7 @@ class AgentMailbox:
         self._sent = reports[-1].serial
 
     def await_news(self, store: Store, timeout: float) -> None:
-        store.await_ring(f"{self._term}/bell", self._bulletin.version + 1, timeout)
+        store.await_wakeup(f"{self._term}/wakeup", self._bulletin.version + 1, timeout)
 
     def receive(self, store: Store) -> Bulletin | None:
         """With this agent's own orders among the rest. None if there is no newer one."""
@@ -85,5 +85,5 @@ class CoordinatorMailbox:
             kept = [*(old for old in kept if type(old.command) is not kind or kind is Alert), order]
         bulletin = Bulletin(version + 1, serial, personal, kept, end)
         store.set(f"{self._term}/bulletin", encode(bulletin))
-        store.ring(f"{self._term}/bell", bulletin.version)
+        store.wake(f"{self._term}/wakeup", bulletin.version)
         self._bulletin = bulletin

@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nodelaunch.plan.envfile import Setting
-from nodelaunch.plan.rendezvous import Rendezvous, StoreSpec
+from nodelaunch.control.restarts import Requeues
+from nodelaunch.spec.envfile import Setting
+from nodelaunch.spec.rendezvous import Rendezvous, StoreSpec
 
 # From the driver to an agent, in this order, and the answers
 
 
 class Setup(NamedTuple):
-    """Every version must understand the first two fields, and `Problem`."""
-
-    protocol: int
+    protocol: int  # codec.VERSION
     version: str
-    argv: Sequence[str] = ()
-    env: Sequence[Setting] = ()
-    workdir: str = ""
-    lost_timeout: float = 0.0
-    terminal: Sequence[int] | None = None  # the size of the driver's stderr
-    window: int = 0  # how many bytes of each stream may be under way
+    argv: Sequence[str]
+    env: Sequence[Setting]
+    workdir: str
+    lost_timeout: float
+    terminal: Sequence[int] | None  # the size of the driver's stderr
+    window: int  # how many bytes of each stream may be under way
 
 
 class Problem(NamedTuple):
@@ -103,12 +102,13 @@ class Closed(NamedTuple):
 # Between a supervisor and its store client
 
 
-class Enrolment(NamedTuple):
+class ClientSetup(NamedTuple):
     agent: str
     run_id: str
     argv: Sequence[str]
     rendezvous: Rendezvous
     store: StoreSpec
+    requeues: Requeues
 
 
 class Trouble(NamedTuple):

@@ -8,23 +8,24 @@ import errno
 import math
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping, Sequence
 
-from nodelaunch.config.spec import Spec
+from nodelaunch.control.commands import Notice, Order
+from nodelaunch.control.events import Joined, Report
+from nodelaunch.control.silence import Silence
 from nodelaunch.errors import LAUNCH_FAILED
-from nodelaunch.output.console import PATIENCE, Console
-from nodelaunch.output.outlet import Outlet, open_outlet
-from nodelaunch.output.screen import Screen
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.commands import Notice, Order
-from nodelaunch.protocol.events import Joined, Report
-from nodelaunch.runtime.runtime import Runtime
-from nodelaunch.system.background import in_background
+from nodelaunch.spec.flags import Spec
 from nodelaunch.system.channel import Inbox, LineReader
-from nodelaunch.system.loop import Loop
+from nodelaunch.system.console import PATIENCE, Console
+from nodelaunch.system.loop import Loop, never
+from nodelaunch.system.outlet import Outlet, open_outlet
+from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.signals import Signals
+from nodelaunch.system.spawn import in_background
+from nodelaunch.system.terminal import Screen
 from nodelaunch.transport.frames import Output, decoder, frame
-from nodelaunch.transport.link import Link, OnOrder
+from nodelaunch.transport.link import Link, Listener
 from nodelaunch.transport.messages import Credit, Setup, To
 
 
@@ -55,15 +56,14 @@ class RelayedConsole(Console):
     def __init__(
         self,
         token: str,
-        host: str,
         setup: Setup,
         spec: Spec,
         secrets: Mapping[str, str],
         loop: Loop,
-        signals: Signals,
     ) -> None:
         self.token, self.is_orphaned = token, False
-        self._host, self._terminal, self._signals = host, setup.terminal, signals
+        self._terminal = setup.terminal
+        self.on_orphaned: Callable[[], object] = never
         self._pipe = open_outlet(loop, 1, self.lose_driver)
         self.streams = out, err = [_CreditOutlet(fd, setup.window, self.send) for fd in (1, 2)]
         super().__init__(loop, (Screen(out), Screen(err)), spec.verbosity, secrets)
@@ -80,8 +80,7 @@ class RelayedConsole(Console):
         self.is_orphaned = True
         for stream in self.streams:
             stream.grant(math.inf)
-        why = f"{self._host} has lost its driver"
-        self._signals.end_job(Cause.now("launch", LAUNCH_FAILED, why))
+        self.on_orphaned()
 
     def finish(self, succeeded: bool, signals: Signals) -> None:
         self._loop.run_until(lambda: not self._pipe.backlog or self.is_orphaned)
@@ -90,54 +89,31 @@ class RelayedConsole(Console):
         self.send(Notice(level, text))
 
 
-class StdioLink(Link):
-    name = "the driver"
+class DriverPipe:
+    """Both directions of the connection. It notices when the driver has gone, or is silent."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        inbox: Inbox,
-        setup: Setup,
-        on_order: OnOrder,
-        addresses: tuple[str, str],
-        at_store: Link | None,
-    ) -> None:
-        """With a link `at_store`, the coordinator is there, and the driver only watches."""
+    def __init__(self, runtime: Runtime, inbox: Inbox, lost_timeout: float) -> None:
         assert isinstance(runtime.console, RelayedConsole)
-        self._runtime, self._console, self._on_order = runtime, runtime.console, on_order
-        self._addresses, self._at_store = addresses, at_store
-        self._lost_timeout, self._silence = setup.lost_timeout, 0.0
-        self.name = at_store.name if at_store else self.name
+        self._runtime, self.console, self._inbox = runtime, runtime.console, inbox
+        self._lost_timeout, self._interval = lost_timeout, ping_interval(lost_timeout)
+        self._silence = Silence(self._interval, time.monotonic())
+
+    def open(self, on_message: Callable[[object], object], on_lost: Callable[[], object]) -> None:
+        loop, console, inbox = self._runtime.loop, self.console, self._inbox
+        self._on_message = on_message
 
         def listen() -> None:
-            LineReader(
-                runtime.loop,
-                inbox.fd,
-                self._on_line,
-                self._console.lose_driver,
-                unread=inbox.unread,
-            )
+            console.on_orphaned = on_lost
+            if console.is_orphaned:
+                on_lost()
+            LineReader(loop, inbox.fd, self._on_line, console.lose_driver, unread=inbox.unread)
 
-        runtime.loop.after(0, listen)  # what has come already must wait until the agent has joined
-        self._count_silence()
-
-    @property
-    def is_broken(self) -> bool:
-        return self._at_store.is_broken if self._at_store else self._console.is_orphaned
-
-    def send(self, report: Report) -> None:
-        if self._at_store:
-            self._at_store.send(report)
-        elif isinstance(joined := report.event, Joined):
-            own, endpoint = self._addresses
-            report = report._replace(event=joined._replace(address=own, endpoint_address=endpoint))
-        self._console.send(report)
+        loop.after(0, listen)  # What has come already must wait until the agent has joined.
+        loop.after(self._interval, self._count_silence)
 
     def close(self, exited: Report, succeeded: bool) -> None:
         """The driver takes our exit to mean that it has all of our output."""
-        console, signals = self._console, self._runtime.signals
-        if self._at_store:
-            self._at_store.close(exited, succeeded)
+        console, signals = self.console, self._runtime.signals
         console.flush(math.inf if succeeded else PATIENCE, unless=lambda: signals.stop)
         if signals.stop:
             console.catch_up(signals)
@@ -149,24 +125,49 @@ class StdioLink(Link):
             message = decoder.decode(line)
         except ValueError:  # cut short, by a driver that died
             return
-        self._silence = 0
-        if isinstance(message, To) and message.token == self._console.token:
+        self._silence.reset(time.monotonic())
+        if isinstance(message, To) and message.token == self.console.token:
             message = message.message
-        if isinstance(message, Order):
-            self._on_order(message)
-        elif isinstance(message, Credit):
-            self._console.streams[message.fd - 1].grant(message.size)
+        if isinstance(message, Credit):
+            self.console.streams[message.fd - 1].grant(message.size)
+        else:
+            self._on_message(message)
 
     def _count_silence(self) -> None:
-        """In steps, so that a pause of ours is not held against the driver."""
-        interval = ping_interval(self._lost_timeout)
-        self._runtime.loop.after(interval, self._count_silence)
-        self._silence += interval
-        if self._silence > self._lost_timeout:
-            self._console.lose_driver()
-        elif round(self._silence / interval) % 3 == 0 and "SLURM_SRUN_COMM_PORT" in os.environ:
-            lose = self._console.lose_driver
+        self._runtime.loop.after(self._interval, self._count_silence)
+        silence, lose = self._silence.count(time.monotonic()), self.console.lose_driver
+        missed_pings = int(silence / self._interval)
+        if silence > self._lost_timeout:
+            lose()
+        elif missed_pings % 3 == 2 and "SLURM_SRUN_COMM_PORT" in os.environ:
             in_background(self._runtime.tree, _is_srun_dead, lambda is_dead: is_dead and lose())
+
+
+class StdioLink(Link):
+    """To a coordinator in the driver."""
+
+    name = "the driver"
+
+    def __init__(self, pipe: DriverPipe, host: str, addresses: tuple[str, str]) -> None:
+        """`addresses` are this host's own and the endpoint's, for the Joined report."""
+        self._pipe, self._host, self._addresses = pipe, host, addresses
+
+    def open(self, listener: Listener) -> None:
+        def on_message(message: object) -> None:
+            if isinstance(message, Order):
+                listener.on_order(message)
+
+        why = f"{self._host} has lost its driver"
+        self._pipe.open(on_message, lambda: listener.on_link_lost(why, LAUNCH_FAILED))
+
+    def send(self, report: Report) -> None:
+        if isinstance(joined := report.event, Joined):
+            own, endpoint = self._addresses
+            report = report._replace(event=joined._replace(address=own, endpoint_address=endpoint))
+        self._pipe.console.send(report)
+
+    def close(self, exited: Report, succeeded: bool) -> None:
+        self._pipe.close(exited, succeeded)
 
 
 def _is_srun_dead() -> bool:

@@ -15,30 +15,37 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from nodelaunch.config.spec import Spec
+from nodelaunch.control.codec import VERSION, Decoder, encode
+from nodelaunch.control.commands import Finish, Notice, Order, Start
+from nodelaunch.control.coordinator import Coordinator
+from nodelaunch.control.events import Event, Exited, Joined, Report, Tick
+from nodelaunch.control.news import News
+from nodelaunch.control.phases import Decision, Summary, may_act_on
+from nodelaunch.control.restarts import NO_REQUEUES, Requeues
+from nodelaunch.control.silence import Silence
 from nodelaunch.errors import LAUNCH_FAILED, USAGE, LaunchError
-from nodelaunch.host.network import gloo_warning
-from nodelaunch.plan.machine import is_loopback
-from nodelaunch.protocol.codec import Decoder, encode
-from nodelaunch.protocol.commands import Finish, Notice, Order, Start
-from nodelaunch.protocol.events import Exited, Joined, Report
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.machine import is_loopback
+from nodelaunch.spec.rendezvous import Rendezvous
 from nodelaunch.system.channel import Inbox
+from nodelaunch.system.network import gloo_warning
 from nodelaunch.system.spawn import raise_file_limit
 from nodelaunch.transport import messages
 from nodelaunch.transport.backends import Backend
-from nodelaunch.transport.leader import FINISHED, RESIGNED, Leader
-from nodelaunch.transport.mailboxes import AgentMailbox, decode, with_report
-from nodelaunch.transport.messages import Enrolment, Problem, Released, Term, Trouble
+from nodelaunch.transport.mailboxes import AgentMailbox, CoordinatorMailbox, decode, with_report
+from nodelaunch.transport.messages import ClientSetup, Problem, Released, Term, Trouble
 from nodelaunch.transport.stores import Store
+
+FINISHED, RESIGNED = "finished", "resigned"
 
 
 class StoreClient:
     def __init__(
-        self, enrolment: Enrolment, joined: Joined, tell: Callable[[object], object]
+        self, setup: ClientSetup, joined: Joined, tell: Callable[[object], object]
     ) -> None:
-        self._agent, self._run_id, argv, self._rendezvous, self._store = enrolment
+        self._agent, self._run_id, argv, self._rendezvous, self._store, self._requeues = setup
         self._spec, self._joined, self._tell = Spec.from_argv(argv), joined, tell
-        self._backend = Backend(enrolment, self._spec.local_addr, joined.node_rank)
+        self._backend = Backend(setup, self._spec.local_addr, joined.node_rank)
         self._reports: tuple[Report, ...] = ()  # since it has joined
         self._changed = threading.Condition()
         self._term, self._end = Term(0), ""  # and that term's end, as the bulletin gives it
@@ -53,29 +60,33 @@ class StoreClient:
             self._changed.notify_all()
 
     def _elect(self) -> None:
-        """The coordinator's lease ages in steps, so that a pause of ours deposes nobody."""
+        """Follow the latest coordinator, and become the next one if its lease stands still."""
         elections, beat = self._backend.for_elections(), self._rendezvous.beat
+        if elections.claim("version", b"%d" % VERSION) != b"%d" % VERSION:
+            problem = "other nodes run another version of nodelaunch"
+            raise LaunchError(f"{problem}; install the same version everywhere", LAUNCH_FAILED)
         if not self._term.number and elections.get(FINISHED):
             problem = f"the job {self._run_id} has already ended; give a new one a new --rdzv_id"
             raise LaunchError(problem, LAUNCH_FAILED)
-        lease, age = b"", 0.0
+        lease, silence = b"", Silence(beat, time.monotonic())
         while not self._has_exited or self._term.agent == self._agent:
             number, is_ours = self._term.number, self._term.agent == self._agent
             if not (is_ours or self._end or time.monotonic() > self._heard_at + 1.5 * beat):
-                age = 0
+                silence.reset(time.monotonic())
             elif successor := _latest_term(elections, number):
                 self._follow(successor, elections)
-                age = 0
+                silence.reset(time.monotonic())
             elif is_ours:
                 elections.set(f"lease/{number}", os.urandom(8).hex().encode())
             elif (now := elections.get(f"lease/{number}")) != lease:
-                lease, age = now, 0
-            elif age >= self._patience() or elections.get(f"{RESIGNED}/{number}"):
+                lease = now
+                silence.reset(time.monotonic())
+            elif silence.seconds >= self._patience() or elections.get(f"{RESIGNED}/{number}"):
                 candidate = self._backend.candidacy(number + 1, self._agent)
                 elections.claim(f"term/{number + 1}", encode(candidate))
                 continue
-            time.sleep(step := beat / 2 if number else 0.05)
-            age += step
+            time.sleep(beat / 2 if number else 0.05)
+            silence.count(time.monotonic())
 
     def _patience(self) -> float:
         beat, store = self._rendezvous.beat, self._store
@@ -86,8 +97,14 @@ class StoreClient:
 
     def _follow(self, term: Term, elections: Store) -> None:
         is_ours, mailbox = term.agent == self._agent, AgentMailbox(term.number, self._agent)
-        serves = self._store.is_mortal and self._backend.may_serve
-        leader = Leader(self._spec, self._rendezvous, term, elections, serves) if is_ours else None
+        serves = self._store.ends_with_its_node and self._backend.may_serve
+        leader = (
+            ElectedCoordinator(
+                self._spec, self._rendezvous, term, elections, serves, self._requeues
+            )
+            if is_ours
+            else None
+        )
         with self._changed:
             self._term, self._end = term, ""
             self._changed.notify_all()
@@ -96,7 +113,7 @@ class StoreClient:
         if leader:
             self._keep_doing(partial(self._lead, term, leader), term)
 
-    def _lead(self, term: Term, leader: Leader) -> None:
+    def _lead(self, term: Term, leader: ElectedCoordinator) -> None:
         store = self._backend.for_term(term)
         elections = self._backend.for_elections() if term.host else store
         while self._term is term and not leader.end:
@@ -162,6 +179,7 @@ class StoreClient:
         threading.Thread(target=run, daemon=True).start()
 
     def _explain(self, error: Exception) -> Problem | Trouble | Released:
+        """A `Problem` is a link that is lost for good, and `Trouble` one that may come back."""
         if isinstance(error, LaunchError):
             return Problem(str(error), error.status)
         if isinstance(error, ImportError):
@@ -170,7 +188,11 @@ class StoreClient:
             return Problem(f"the rendezvous has failed: {error!r}", LAUNCH_FAILED)
         if isinstance(error, ConnectionRefusedError) and self._has_exited:
             return Released()
-        if isinstance(error, ConnectionRefusedError) and self._heard_at and self._store.is_mortal:
+        if (
+            isinstance(error, ConnectionRefusedError)
+            and self._heard_at
+            and self._store.ends_with_its_node
+        ):
             return Problem(f"{self._store.name} has gone with its host's agent", LAUNCH_FAILED)
         return Trouble(str(error).partition("\n")[0][:200] or repr(error))
 
@@ -196,8 +218,8 @@ def main() -> None:
 
     threading.Thread(target=write, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
-        enrolment: Enrolment = inbox.receive()
-        if enrolment.store.backend:  # here, as its modules cannot be imported by two threads
+        setup: ClientSetup = inbox.receive()
+        if setup.store.backend:  # here, as its modules cannot be imported by two threads
             gc.disable()  # which saves a fifth of the import
             import torch.distributed.elastic.rendezvous  # noqa: F401
 
@@ -205,7 +227,88 @@ def main() -> None:
             gc.enable()
         with contextlib.suppress(OSError):
             os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
-        client = StoreClient(enrolment, inbox.receive().event, outbox.put)
+        client = StoreClient(setup, inbox.receive().event, outbox.put)
         while True:
             client.post(inbox.receive())
     os._exit(0)
+
+
+class ElectedCoordinator:
+    """Runs the coordinator of one term against a store."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        rendezvous: Rendezvous,
+        term: Term,
+        elections: Store,
+        serves_store: bool = False,
+        requeues: Requeues = NO_REQUEUES,
+    ) -> None:
+        self.end = ""  # as in the bulletin
+        self._term, self._beat, self._tick_due = term, rendezvous.beat, 0.0
+        self._mailbox = CoordinatorMailbox(term.number)
+        self._serves_store = serves_store
+        self._exit: Exited | None = None  # of our own agent
+        earlier = (elections.get(f"summary/{n}") for n in reversed(range(1, term.number)))
+        self._saved: Summary = decode(next(filter(None, earlier), encode(Summary())))
+        last: Term = decode(elections.get(f"term/{term.number - 1}") or encode(Term(0)))
+        self._coordinator = Coordinator(
+            spec,
+            rendezvous,
+            time.monotonic(),
+            time.time(),
+            term.number,
+            self._saved,
+            last.agent,
+            requeues,
+        )
+        self._unsent: list[Decision] = []
+        if elections.get(f"{RESIGNED}/{last.number}"):
+            self._handle(Report(last.agent, 1, Exited()))
+
+    def step(self, store: Store, elections: Store, tell: Callable[[object], object]) -> None:
+        """It can be called again after an error, and loses nothing. `tell` reaches our agent."""
+        is_due = (began := time.monotonic()) >= self._tick_due
+        for report in self._mailbox.receive(store, with_beats=is_due):
+            if report.agent == self._term.agent and isinstance(report.event, Exited):
+                self._exit = report.event
+            self._handle(report)
+        if is_due:
+            self._tick_due = time.monotonic() + self._beat
+            self._handle(Tick())
+        if self._exit:
+            self._unsent += self._coordinator.resign(
+                self._exit.cause if self._serves_store else None
+            )
+        successor = partial(elections.get, f"term/{self._term.number + 1}")
+        if not may_act_on(self._unsent, partial(self._save, elections), successor):
+            self.end = RESIGNED
+            return
+        for decision in self._unsent:  # first, as the orders may make our agent exit
+            if isinstance(decision, Notice | News):
+                tell(decision)
+        self._unsent = [each for each in self._unsent if isinstance(each, Order | Summary)]
+        end = self._end()
+        if end == "over" and self._saved.repeated == self._coordinator.finish:
+            elections.set(FINISHED, b"1")
+        elif end:
+            elections.set(f"{RESIGNED}/{self._term.number}", b"1")
+            end = RESIGNED
+        if self._unsent or end:
+            self._mailbox.send(store, (d for d in self._unsent if isinstance(d, Order)), end)
+        else:  # reading every slot of a large job must leave the store time for the agents
+            time.sleep(max(store.poll, min(2 * (time.monotonic() - began), self._beat / 2)))
+        self._unsent, self.end = [], end
+
+    def _save(self, elections: Store, summary: Summary) -> None:
+        self._saved = summary
+        elections.set(f"summary/{self._term.number}", encode(summary))
+
+    def _handle(self, event: Event) -> None:
+        self._unsent += self._coordinator.handle(event, time.monotonic())
+
+    def _end(self) -> str:
+        if self._coordinator.finish:
+            return "over" if self._coordinator.is_over else ""
+        return RESIGNED if self._exit else ""

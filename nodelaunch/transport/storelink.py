@@ -4,49 +4,45 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
 
+from nodelaunch.control.codec import encode
+from nodelaunch.control.commands import Notice, Order
+from nodelaunch.control.events import Report
+from nodelaunch.control.lastwords import last_words
+from nodelaunch.control.news import JobEvent, Status
 from nodelaunch.errors import LAUNCH_FAILED
-from nodelaunch.output.outlet import PipeOutlet
-from nodelaunch.protocol.cause import Cause
-from nodelaunch.protocol.codec import encode
-from nodelaunch.protocol.commands import Notice, Order
-from nodelaunch.protocol.events import Report
-from nodelaunch.protocol.operating import JobEvent, Status
-from nodelaunch.report.lastwords import last_words
-from nodelaunch.runtime.runtime import Runtime
+from nodelaunch.spec.rendezvous import StoreSpec
 from nodelaunch.system.channel import LineReader
-from nodelaunch.system.kernel import nameless_file
+from nodelaunch.system.feature import NodeJob
+from nodelaunch.system.outlet import PipeOutlet
+from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import own_python, spawn
+from nodelaunch.system.tree import nameless_file
 from nodelaunch.transport.frames import decoder
-from nodelaunch.transport.link import Link, OnOrder
-from nodelaunch.transport.messages import Enrolment, Problem, Released, Trouble
+from nodelaunch.transport.link import Link
+from nodelaunch.transport.messages import ClientSetup, Problem, Released, Trouble
 
 _GOODBYE_WAIT = 0.5
 
 
 class StoreLink(Link):
-    def __init__(
-        self, runtime: Runtime, enrolment: Enrolment, environ: Mapping[str, str], on_order: OnOrder
-    ) -> None:
-        self.name = enrolment.store.name
-        self._runtime, self._on_order, self._rendezvous = runtime, on_order, enrolment.rendezvous
-        self._is_needed = self._has_failed = False
+    def __init__(self, runtime: Runtime, job: NodeJob, store: StoreSpec) -> None:
+        self.name, self._runtime, self._rendezvous = store.name, runtime, job.rendezvous
+        self._is_needed = False  # Whether the client still has work that others depend on.
+        setup = ClientSetup(
+            job.name, job.run_id, job.spec.argv(), job.rendezvous, store, job.starter.requeues
+        )
         self._line, theirs = socket.socketpair()
         self._log = nameless_file()
         # Before 2.4, torch's stores allocate without the GIL, which only libc's allocator bears.
-        environ = {**environ, "PYTHONMALLOC": "malloc"}
+        environ = {**job.machine.environ, "PYTHONMALLOC": "malloc"}
         with theirs:
             stdio = (theirs.fileno(), theirs.fileno(), self._log)
             pid = spawn(own_python("nodelaunch.transport.storeclient"), environ, stdio)
             runtime.tree.adopt(pid, self._on_exit, is_helper=True)
         self._out = PipeOutlet(runtime.loop, self._line.fileno())
-        self._out.write(encode(enrolment) + b"\n")
+        self._out.write(encode(setup) + b"\n")
         LineReader(runtime.loop, self._line.fileno(), self._on_line, lambda: None)
-
-    @property
-    def is_broken(self) -> bool:
-        return self._has_failed
 
     def send(self, report: Report) -> None:
         self._out.write(encode(report) + b"\n")
@@ -54,7 +50,7 @@ class StoreLink(Link):
     def close(self, exited: Report, succeeded: bool) -> None:
         signals, stop = self._runtime.signals, self._runtime.signals.stop
         self.send(exited)
-        patience = min(self._rendezvous.patience, 120) + 3 * self._rendezvous.beat
+        patience = min(self._rendezvous.required_node_timeout, 120) + 3 * self._rendezvous.beat
         self._runtime.loop.run_until(
             lambda: not self._is_needed or signals.stop is not stop,
             _GOODBYE_WAIT if stop else patience,
@@ -64,9 +60,9 @@ class StoreLink(Link):
         match message := decoder.decode(line):
             case Order():
                 self.trouble, self._is_needed = "", True
-                self._on_order(message)
+                self._listener.on_order(message)
             case JobEvent() | Status():
-                self._on_order(message)
+                self._listener.on_news(message)
             case Notice():
                 self._runtime.console.tell(message)
             case Trouble(text):
@@ -82,5 +78,5 @@ class StoreLink(Link):
         self._fail(f"the store client has ended with status {code}: {said}", LAUNCH_FAILED)
 
     def _fail(self, why: str, status: int) -> None:
-        self._is_needed, self._has_failed = False, True
-        self._runtime.signals.end_job(Cause.now("launch", status, why))
+        self._is_needed = False
+        self._listener.on_link_lost(why, status)

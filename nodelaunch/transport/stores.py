@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 from typing import Any
 
-_BELLS_KEPT = 64
+_WAKEUPS_KEPT = 64
 _ETCD_TTL = 7200
 # Starts each value. Before 2.4, torch makes a reply's bytes without the GIL, and on Python 3.10
 # that crashes if they are fewer than two.
@@ -37,10 +37,10 @@ class Store:
     def get_slots(self, group: str) -> list[bytes]:
         raise NotImplementedError
 
-    def ring(self, bell: str, number: int) -> None:
+    def wake(self, wakeup: str, number: int) -> None:
         """Wake those who await that number."""
 
-    def await_ring(self, bell: str, number: int, timeout: float) -> None:
+    def await_wakeup(self, wakeup: str, number: int, timeout: float) -> None:
         """May return early."""
         time.sleep(self.poll)
 
@@ -77,16 +77,16 @@ class TorchStore(Store):
             values = map(client.get, self._slots)
         return [value.removeprefix(_PAD) for value in values]
 
-    def ring(self, bell: str, number: int) -> None:
+    def wake(self, wakeup: str, number: int) -> None:
         if not self._is_shared:
-            self.set(f"{bell}/{number}", b".")
-            self._client.delete_key(f"{self._prefix}{bell}/{number - _BELLS_KEPT}")
+            self.set(f"{wakeup}/{number}", b".")
+            self._client.delete_key(f"{self._prefix}{wakeup}/{number - _WAKEUPS_KEPT}")
 
-    def await_ring(self, bell: str, number: int, timeout: float) -> None:
+    def await_wakeup(self, wakeup: str, number: int, timeout: float) -> None:
         if self._is_shared:
             time.sleep(Store.poll)
         else:
-            self._client.wait([f"{self._prefix}{bell}/{number}"], timedelta(seconds=timeout))
+            self._client.wait([f"{self._prefix}{wakeup}/{number}"], timedelta(seconds=timeout))
 
     def _compare_set(self, key: str, expected: bytes, value: bytes) -> bytes:
         now = self._client.compare_set(self._prefix + key, expected, _PAD + value)

@@ -1,4 +1,4 @@
-"""Gives the agent a rank's records of collectives, when it asks. monitors/collectives.py reads:
+"""Gives the agent a rank's records of collectives, when it asks. diagnose/flightrecorder.py reads:
 
     .ask      a FIFO, on which our one thread sleeps
     .answer   the records, after a write to that

@@ -1,4 +1,4 @@
-"""A standby's imports: it takes the steps of worker/recorder.py, and leaves out what it must.
+"""A standby's imports: it takes the steps of worker/importlog.py, and leaves out what it must.
 
 An import cannot be undone. So a standby that meets an obstacle only goes on to find the modules
 that depend on it, and then exits. The next one leaves them all out.
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any, NoReturn
 
-    from .recorder import Step
+    from .importlog import Step
     from .watching import Load
 
 # Native code reads variables where we cannot see it. These are the known libraries'.

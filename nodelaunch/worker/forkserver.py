@@ -1,8 +1,8 @@
-"""--preload: imports modules once, then forks standbys. agent/preload.py is the other end.
+"""--preload: imports modules once, then forks standbys. warm/preload.py is the other end.
 
 An import may do what forked ranks cannot share, and it cannot be undone. So the server keeps a
-copy of itself from a moment ago, which takes over when that happens. If the copy is from the midst
-of the import, it serves from there, and each rank finishes the import for itself: no work is lost.
+copy of itself from before each listed module, which takes over when that happens. The module is
+then left to the ranks.
 """
 
 from __future__ import annotations
@@ -29,9 +29,6 @@ if TYPE_CHECKING:
     from .watching import Load
 
 _PR_SET_PDEATHSIG = 1
-_COPY_EVERY = 1.5  # each copy slows the imports that follow it by about 0.1 s
-_SUSPECTS = ("pyarrow",)  # known to start a thread in most builds, so worth a copy just before
-_LAST_CHANCE = 0.2
 _libc = ctypes.CDLL(None)
 
 
@@ -39,40 +36,35 @@ class ForkServer:
     def __init__(self, line: Line) -> None:
         self._line, self._supervisor = line, os.getppid()
         self._settings, _ = line.receive()
-        self._left: list[str] = list(self._settings["modules"])
         self._module = ""  # the one that is being imported
         self._loading: list[str] = []  # and those under way within it
         self._listers: set[str] = set()  # under way when something went through os.environ
-        self._unfinished: dict[str, Any] = {}  # the modules that each rank will finish
         self._copy: tuple[int, int] | None = None  # its pid, and the pipe to it
-        self._copied_at, self._deadline, self._is_rank = 0.0, float("inf"), False
         self._temporary_files: list[str] = []
         self._argvs = [sys.argv]  # a module may keep the one that is watched
         self._files = process.open_files()
 
     def run(self, await_rank: Callable[[Line], None]) -> None:
         """Returns only in a rank. Each forked process calls `await_rank` with its own line."""
-        self._await_rank = await_rank
         as_module = sys.argv[0] == "-m"
         home = os.getcwd() if as_module else os.path.dirname(os.path.realpath(sys.argv[0]))
         sys.path.insert(0, home)  # as it will be for the script
         self._undoings = self._watch()
-        self._import_and_serve()
+        self._import_modules()
+        await_rank(self._serve())
         sys.path.remove(home)
 
-    def _import_and_serve(self) -> None:
-        while self._left and not self._is_rank:
-            self._module = module = self._left.pop(0)
-            if self._take_copy():
+    def _import_modules(self) -> None:
+        for module in self._settings["modules"]:
+            self._module = module
+            if self._take_copy():  # The import has failed in the server that this copy replaces.
                 continue
             try:
-                __import__(module)
+                __import__(self._module)
             except BaseException as error:
                 self._fail(error)
-            if not self._is_rank and (hazard := self._find_hazard() or self._find_open_file()):
+            if hazard := self._find_hazard() or self._find_open_file():
                 self._retreat(hazard)
-        if not self._is_rank:
-            self._serve()
 
     def _watch(self) -> list[Callable[[], object]]:
         per_rank = self._settings["per_rank"]
@@ -85,7 +77,7 @@ class ForkServer:
                 self._retreat(f"reads {name}, which differs from rank to rank")
 
         def on_mkdtemp(*args: Any, **options: Any) -> Any:
-            if not self._is_rank:
+            if self._copy:  # A module may have kept this function, and call it in a rank.
                 self._retreat("makes a temporary folder")
             return make_folder(*args, **options)
 
@@ -106,42 +98,20 @@ class ForkServer:
             lambda: [hidden._data.pop(os.fsencode(name), None) for name in per_rank],
         ]
         if self._settings["argv_differs"]:
-            undoings.append(_watch_arguments(lambda: self._is_rank or self._retreat(_READS_ARGV)))
+            undoings.append(_watch_arguments(lambda: self._copy and self._retreat(_READS_ARGV)))
             self._argvs.append(sys.argv)
         return undoings
 
     def _around_load(self, spec: ModuleSpec, load: Load) -> object:
-        if spec.name in self._unfinished:
-            self._retreat(f"needs {spec.name}")
-        is_old = time.monotonic() > self._copied_at + _COPY_EVERY
-        is_due = self._loading and not self._unfinished and (is_old or spec.name in _SUSPECTS)
-        if self._loading and time.monotonic() > self._deadline:
-            self._retreat("is slow, and comes after an import that cannot be shared")
-        if is_due and not self._find_open_file():
-            if hazard := self._find_hazard():
-                self._retreat(hazard)
-            if self._take_copy():
-                self._serve_from_here()
         self._loading.append(spec.name)
-        began = time.monotonic()
         try:
             module = load(spec)
         finally:
             self._loading.pop()
-        # At once, as all that is imported after the last copy must be imported again.
-        if not self._is_rank and len(process.threads()) > 1 and (hazard := self._find_hazard()):
+        # At once, since the ranks wait, and the rest of the import would be thrown away.
+        if len(process.threads()) > 1 and (hazard := self._find_hazard()):
             self._retreat(hazard)
-        if "." not in spec.name and began < self._copied_at and not self._unfinished:
-            self._copied_at = 0  # the copy has this package half made
         return module
-
-    def _serve_from_here(self) -> None:
-        # Hidden from the remaining modules, which must not get them half made.
-        names = sys.modules.keys() & self._loading
-        self._unfinished = {name: sys.modules.pop(name) for name in names}
-        # There can be no second place to serve from, so what a later import wastes is bounded.
-        self._deadline = time.monotonic() + _LAST_CHANCE
-        self._import_and_serve()
 
     def _find_hazard(self) -> str:
         if process.has_opened_gpu():
@@ -173,7 +143,7 @@ class ForkServer:
         server, (reader, writer) = os.getpid(), os.pipe()
         if pid := os.fork():
             os.close(reader)
-            self._copy, self._copied_at = (pid, writer), time.monotonic()
+            self._copy = pid, writer
             return False
         os.close(writer)
         why = os.read(reader, 4096).decode() or "ends the process"
@@ -201,11 +171,6 @@ class ForkServer:
     def _fail(self, error: BaseException) -> NoReturn:
         import traceback
 
-        if self._is_rank:
-            traceback.print_exception(error)
-            os._exit(1)
-        if self._unfinished:
-            self._retreat("fails while another import is unfinished")
         frames = [f for f in traceback.extract_tb(error.__traceback__)[1:] if f.filename[0] != "<"]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         problem = f"cannot import {self._module}: {type(error).__name__}: {error}{where}"
@@ -213,12 +178,12 @@ class ForkServer:
         self._line.send(failed=problem[:4000])
         os._exit(1)
 
-    def _serve(self) -> None:
+    def _serve(self) -> Line:
+        """Returns only in a standby, with its own line to the supervisor."""
         self._dismiss_copy()
         for undo in self._undoings:
             undo()
-        self._line.send(ready=True, is_whole=not self._unfinished)
-        sys.modules.update(self._unfinished)
+        self._line.send(ready=True)
         gc.freeze()  # or each rank's first full collection would copy every page
         # Slurm signals every process of a step. Only the supervisor ends this one.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -239,8 +204,7 @@ class ForkServer:
         _become_standby(request, stdio)
         for argv in self._argvs:
             argv[:] = sys.argv
-        self._is_rank = True
-        self._await_rank(Line(line))
+        return Line(line)
 
     def _fork_standbys(self) -> tuple[Message, list[int]]:
         """Fork one for each request, and exit after the last. Returns in the standbys."""

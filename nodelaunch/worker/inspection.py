@@ -1,4 +1,4 @@
-"""Opens a rank, and the processes that it starts with multiprocessing, to monitors/stacks.py."""
+"""Opens a rank, and the processes that it starts with multiprocessing, to diagnose/stacks.py."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-STACK_SIGNAL = 61  # SIGRTMAX - 3; monitors/stacks.py reads the number from the file
+STACK_SIGNAL = 61  # SIGRTMAX - 3; diagnose/stacks.py reads the number from the file
 _LOADERS = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader.stateful_dataloader")
 _WARNINGS = (_signal.SIGUSR1, _signal.SIGUSR2)
 _HELPERS = ("from multiprocessing.forkserver ", "from multiprocessing.resource_tracker ")
@@ -50,7 +50,7 @@ class Inspection:
 
     def _open(self, is_rank: bool) -> None:
         os.register_at_fork(after_in_child=lambda: _shield(_is_in_loader()))
-        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_TRUNC) * is_rank
+        flags = os.O_WRONLY | os.O_APPEND | (os.O_CREAT | os.O_TRUNC if is_rank else 0)
         fd = os.open(f"{self._state_file}.stack", flags, 0o600)
         faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
         if is_rank:

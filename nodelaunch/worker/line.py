@@ -1,4 +1,4 @@
-"""A standby's or a fork server's socket to the supervisor. agent/line.py is its other end."""
+"""A standby's or a fork server's socket to the supervisor. warm/standby.py is its other end."""
 
 from __future__ import annotations
 

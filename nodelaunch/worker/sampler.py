@@ -1,6 +1,6 @@
 """Under --hang_timeout or --on_straggler: samples whether a rank works or waits, and where.
 
-It writes the rank's .sample file, which holds the doubles of Sample in protocol/evidence.py.
+It writes the rank's .sample file, which holds the doubles of Sample in control/evidence.py.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A process that imports ahead and waits for a rank. agent/standby.py is the other end.
+"""A process that imports ahead and waits for a rank. warm/standby.py is the other end.
 
 Every warm process gets its rank here, be it fresh or forked by --preload. One that does not fit the
 rank exits before the script's first line, and the agent starts the rank cold.
@@ -12,15 +12,15 @@ import sys
 
 from . import process
 from .earlyimports import EarlyImports
-from .recorder import ImportRecorder
+from .importlog import ImportLogger
 from .yielding import Yielding
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    from .importlog import Step
     from .line import Line, Message
-    from .recorder import Step
 
 
 class Standby:
@@ -67,7 +67,7 @@ class Standby:
         process.set_variables(moved)
         self._imports.take_rank(int(env["RANK"]))
         if record:
-            ImportRecorder().start(self._imports.steps)
+            ImportLogger().start(self._imports.steps)
 
     def _pause(self) -> None:
         if (pause := self._yielding.pause_due()) is not None:

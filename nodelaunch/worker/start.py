@@ -21,9 +21,9 @@ def start(settings: dict[str, str]) -> None:
         else:
             Standby(line).run("record" in settings)
     elif "record" in settings:
-        from .recorder import ImportRecorder
+        from .importlog import ImportLogger
 
-        ImportRecorder().start()
+        ImportLogger().start()
     elif "wrapped" in settings:
         from .exitcode import record_exit_code
 

@@ -9,11 +9,10 @@ import time
 
 from measure import Rows
 
-from nodelaunch.config.spec import Spec
-from nodelaunch.config.worldinfo import decode_world_info
-from nodelaunch.plan.machine import Machine
-from nodelaunch.plan.ranks import AttemptInfo, make_plan
-from nodelaunch.plan.world import find_world
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.machine import Machine
+from nodelaunch.spec.plan import AttemptInfo, make_plan
+from nodelaunch.spec.world import decode_world_info, find_world
 
 
 def plan_time(spec: Spec, environ: dict[str, str]) -> float:

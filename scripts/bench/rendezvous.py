@@ -23,15 +23,16 @@ from measure import Rows, forget, launchers, started, until
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.rendezvous import c10d_rendezvous_backend, dynamic_rendezvous
 
-from nodelaunch.config.spec import Spec
-from nodelaunch.control.agentstate import AgentState
-from nodelaunch.plan.rendezvous import Rendezvous, under_driver
-from nodelaunch.protocol import events as on
-from nodelaunch.protocol.cause import Cause
+from nodelaunch.control import events as on
+from nodelaunch.control.lifecycle import AgentPhase, GetReady, Lifecycle, RunRanks
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.rendezvous import Rendezvous, under_driver
+from nodelaunch.system.signals import cause_now
 from nodelaunch.transport.backends import serve_tcp_store
-from nodelaunch.transport.leader import Leader
+from nodelaunch.transport.link import Link
 from nodelaunch.transport.mailboxes import AgentMailbox, with_report
 from nodelaunch.transport.messages import Term
+from nodelaunch.transport.storeclient import ElectedCoordinator
 from nodelaunch.transport.stores import TorchStore
 
 SPEC = Spec().replace(max_restarts=100, restart_backoff=0)
@@ -61,37 +62,40 @@ def round_times(agents: int, runs: int) -> list[float]:
 
 
 class LightAgent:
+    """A real lifecycle, with no ranks."""
+
+    holds_state = is_writing = False
+
     def __init__(self, number: int, terms: Rendezvous, store: TorchStore) -> None:
-        self.state, self.store = AgentState(f"{number:08x}", terms), store
-        self.mailbox = AgentMailbox(1, self.state.agent)
+        self.store, self.mailbox = store, AgentMailbox(1, name := f"{number:08x}")
+        self.lifecycle = Lifecycle(name, SPEC, terms, Link(), self.send, (0, 0))
         self.reports: Sequence[on.Report] = ()
-        self.started = self.stopped = self.ready = -1
-        self.send(on.Joined(f"node{number}", None, 8, terms.limits(SPEC), "10.0.0.1"))
+        self.started, self.first_rank = -1, -1
+        self.lifecycle.report(on.Joined(f"node{number}", None, 8, terms.limits(SPEC), "10.0.0.1"))
         self.act()
 
-    def send(self, event: on.AgentEvent) -> None:
-        self.reports = with_report(self.reports, self.state.report(event))
+    def send(self, report: on.Report) -> None:
+        self.reports = with_report(self.reports, report)
         self.mailbox.send(self.store, self.reports)
 
     def step(self) -> None:
         self.mailbox.await_news(self.store, 600)
         bulletin = self.mailbox.receive(self.store)
         for order in bulletin.orders if bulletin else ():
-            self.state.accept(order)
+            self.lifecycle.on_order(order, 0)
         self.act()
 
     def act(self) -> None:
-        state, number = self.state, self.state.attempt
-        if state.stop and self.stopped < number:
-            self.stopped = number
-            self.send(on.Stopping(number))
-            self.send(on.Stopped(number))
-        elif state.start and self.started < number:
-            self.started = number
-            self.send(on.Started(number))
-        elif self.ready < number:
-            self.ready = number
-            self.send(on.Ready(number, 20_000))
+        lifecycle = self.lifecycle
+        if lifecycle.phase is AgentPhase.RUNNING and (cause := lifecycle.interruption("")):
+            lifecycle.report(on.Stopping(self.started))
+            lifecycle.on_stopped(on.Stopped(self.started), cause)
+        match lifecycle.next_step(0, self):
+            case RunRanks(attempt, start) if start.place:
+                self.started, self.first_rank = attempt, start.place.first_rank
+                lifecycle.report(on.Started(attempt))
+            case GetReady():
+                lifecycle.on_checked(on.Ready(0, 20_000), 0)
 
 
 def light_terms(nodes: int) -> Rendezvous:
@@ -107,21 +111,15 @@ def run_light_agents(share: int, nodes: int, port: int, runs: int, barrier: Any,
         while behind := [agent for agent in agents if agent.started < number]:
             for agent in behind:
                 agent.step()
-        out.put(
-            [
-                a.state.start.place.first_rank
-                for a in agents
-                if a.state.start and a.state.start.place
-            ]
-        )
+        out.put([agent.first_rank for agent in agents])
         barrier.wait()
         if share == 0:
-            agents[0].send(on.Stopping(number, Cause.now("rank", 1, "crashed")))
+            agents[0].lifecycle.report(on.Stopping(number, cause_now("rank", 1, "crashed")))
 
 
 def lead(nodes: int, port: int) -> None:
     store = TorchStore(TCPStore("localhost", port), "bench")
-    leader = Leader(SPEC, light_terms(nodes), Term(1), store)
+    leader = ElectedCoordinator(SPEC, light_terms(nodes), Term(1), store)
     while True:
         leader.step(store, store, lambda news: None)
 

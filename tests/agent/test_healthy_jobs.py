@@ -11,7 +11,7 @@ import textwrap
 import pytest
 
 from harness import ROOT, assert_refused, need_torch
-from warm import await_standbys
+from standbys import await_standbys
 
 LOOKS_AT_ITSELF = """
     import json, threading, torch, torch.distributed as dist

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from nodelaunch.host.processes import read_process
-from nodelaunch.system.kernel import send_signal
+from nodelaunch.system.processes import read_process
+from nodelaunch.system.tree import send_signal
 
 from harness import FOREVER, NOBODY, alive, need_program, need_root
 
@@ -52,7 +52,7 @@ def test_works_as_pid_1_of_a_container(box):
     [
         "import os, signal; vars(signal).pop('pidfd_send_signal', 0)\n"  # as conda builds Python
         "for name in ('pidfd_open', 'memfd_create'): vars(os).pop(name, 0)",
-        "from nodelaunch.system import kernel; kernel._libc.memfd_create = lambda *_: -1",
+        "from nodelaunch.system import tree; tree._libc.memfd_create = lambda *_: -1",
         "import os\ndef missing(pid): raise OSError(38, 'ENOSYS')\nos.pidfd_open = missing",
         "import os\nreal = os.path.exists\n"
         "os.path.exists = lambda path: not path.endswith('/children') and real(path)",
@@ -68,7 +68,7 @@ def test_old_kernel_still_leaves_nothing(box, old_kernel):
 
 
 def test_bug_in_the_supervisor_is_owned_up_to_and_leaves_nothing(box):
-    broken = "from nodelaunch.agent import attempt\nattempt.stop_tree = None"
+    broken = "from nodelaunch.agent import attempt\nattempt.stop_ranks = None"
     job = box.spawn([*patched(box, broken), "--nproc_per_node", 2, box.script(FAMILY)])
     box.ready(2)
     job.signal(signal.SIGTERM)

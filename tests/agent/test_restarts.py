@@ -11,7 +11,7 @@ import pytest
 
 from harness import FOREVER, alive, until
 from machines import write_sysroot
-from warm import await_standbys, events
+from standbys import await_standbys, events
 
 pytestmark = pytest.mark.usefixtures("both_modes")
 

@@ -10,11 +10,10 @@ import pytest
 
 import nodelaunch
 from nodelaunch.cli.parsing import parse
-from nodelaunch.config.commandflags import FLAGS, CheckSpec, LogsFlags, StopFlags
-from nodelaunch.config.defaults import RESERVED
-from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.spec import Spec
-from nodelaunch.config.submitspec import SubmitSpec
+from nodelaunch.jobs.submitting import complete
+from nodelaunch.spec.commandflags import FLAGS, CheckSpec, LogsFlags, RunSpec, StopFlags, SubmitSpec
+from nodelaunch.spec.defaults import RESERVED
+from nodelaunch.spec.flags import Spec
 
 from harness import LAUNCHER, assert_refused, need_root, world_info
 
@@ -183,6 +182,19 @@ def test_false_from_python_overrules_a_default(box, project, slurm_cluster):
     assert box.spawn([*slurm_cluster.on("login"), sys.executable, program]).wait() == 0
     (script,) = (path.read_text() for path in box.path.glob("nodelaunch-jobs/*/job.sbatch"))
     assert "--time=1:00" in script and not re.search("--exclusive|--partition", script)
+
+
+def test_false_from_python_overrules_a_job_file_too(box):
+    path = box.write("job.toml", "time = '1:00'\npartition = 'p'\n[roles.a]\ncommand = 'true'")
+    spec, _ = complete(SubmitSpec.from_values({"partition": False}, [path]), {})
+    assert (spec.partition, spec.time) == (None, "1:00")
+
+
+def test_false_in_launch_overrules_the_default_of_a_flag_with_a_value(box, project):
+    project("log_prefix = 'from the file '")
+    call = "import nodelaunch as nl; nl.launch(print, ['x'], 1); nl.launch(print, ['y'], 1, {})"
+    job = box.spawn([sys.executable, "-c", call.format("log_prefix=False")])
+    assert job.wait() == 0 and job.out == "from the file x\ny\n"
 
 
 def test_other_commands_take_defaults_too(box):

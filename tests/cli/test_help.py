@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nodelaunch.cli.main import COMMANDS
+from nodelaunch.cli.commands import COMMANDS
 
 from harness import LAUNCHER, need_program
 from terminal import Terminal

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from nodelaunch.config.runspec import RunSpec
-from nodelaunch.config.spec import Spec
+from nodelaunch.spec.commandflags import RunSpec
+from nodelaunch.spec.flags import Spec
 
 from harness import PEER_TORCH, ROOT, need, need_torch
 

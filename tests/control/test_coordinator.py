@@ -2,22 +2,26 @@
 
 import itertools
 
-from nodelaunch.config.spec import Spec
+import pytest
+
+from nodelaunch.control import commands as do
+from nodelaunch.control import events as on
+from nodelaunch.control.causes import Cause
 from nodelaunch.control.coordinator import Coordinator
-from nodelaunch.plan.rendezvous import under_driver
-from nodelaunch.protocol import commands as do
-from nodelaunch.protocol import events as on
-from nodelaunch.protocol.cause import Cause
+from nodelaunch.control.evidence import Symptom
+from nodelaunch.control.restarts import NO_REQUEUES, Requeues
+from nodelaunch.spec.flags import Spec
+from nodelaunch.spec.rendezvous import under_driver
 
 CRASH = Cause("rank", 3, "crashed", 0)
 
 
 class Job:
-    def __init__(self, hosts, is_open=False, **flags):
+    def __init__(self, hosts, is_open=False, requeues=NO_REQUEUES, **flags):
         spec = Spec().replace(**flags)
         terms = under_driver(spec, len(hosts), 120)
-        terms = terms._replace(agents=None, patience=10) if is_open else terms
-        self.coordinator = Coordinator(spec, terms, 0, 0)
+        terms = terms._replace(agents=None, required_node_timeout=10) if is_open else terms
+        self.coordinator = Coordinator(spec, terms, 0, 0, requeues=requeues)
         self.now, self.serials, self.orders = 0, itertools.count(1), []
         for host in hosts:
             self.report(host, on.Joined(host, hosts.index(host), 1, terms.limits(spec)))
@@ -121,3 +125,38 @@ def test_node_with_other_limits_is_refused():
     job = Job("ab", is_open=True, nnodes="2:3")
     job.report("c", on.Joined("c", None, 1, (2, 4, 1, 0)))
     assert "give every node the same flags" in job.last(do.Refuse).cause.summary
+
+
+def test_ranks_that_carry_on_after_a_warning_are_stopped_in_time_for_a_requeue():
+    job = Job("ab", requeues=Requeues(1, 1, stop_after=20), max_restarts=5)
+    job.report("b", on.Warned())
+    job.wait(19, alive="ab")
+    assert not job.last(do.Stop)
+    job.wait(1, alive="ab")
+    assert job.last(do.Stop).has_full_grace
+    job.report("ab", on.Stopped(0))
+    finish = job.last(do.Finish)
+    assert (finish.requeue, finish.cause.status) == ("time limit", 143) and not job.members(1)
+
+
+@pytest.mark.parametrize(
+    ("used", "is_warned", "is_sick", "reason"),
+    [
+        ((0, 0), False, False, ""),
+        ((0, 1), True, False, "time limit"),
+        ((1, 0), True, False, ""),
+        ((1, 0), False, True, "sick node"),
+        ((0, 1), False, True, ""),
+    ],
+)
+def test_each_reason_for_a_requeue_has_its_own_budget(used, is_warned, is_sick, reason):
+    job = Job("a", requeues=Requeues(1, 1, 20, *used))
+    job.report("a" if is_warned else "", on.Warned())
+    symptoms = (Symptom("fatal", "Xid 79"),) if is_sick else ()
+    job.report("a", on.Stopped(0, cause=CRASH, symptoms=symptoms))
+    assert job.last(do.Finish).requeue == reason
+
+
+def test_job_that_slurm_has_requeued_too_often_starts_no_rank():
+    job = Job("ab", requeues=Requeues(1, 1, 20, used_for_failures=2))
+    assert "more than 1 times" in job.last(do.Finish).cause.summary and not job.members(0)

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodelaunch.control import rollback
+from nodelaunch.control import lineage as rollback
 from nodelaunch.control.lineage import candidates, to_prune
-from nodelaunch.protocol.snapshots import Copy, Lineage, Offered, Rollback, Snapshot, Stored
+from nodelaunch.control.snapshotmessages import Copy, Lineage, Offered, Rollback, Snapshot, Stored
 
 
 def stored(origin, step, *ancestors, was_whole=True, **lineage):
@@ -16,8 +16,8 @@ def kept_after(steps, keep):
     disk = []
     for step in steps:
         disk.append(stored(1, step))
-        doomed = to_prune(disk, Copy(1, step), keep)
-        disk = [each for each in disk if each.copy not in doomed]
+        unneeded = to_prune(disk, Copy(1, step), keep)
+        disk = [each for each in disk if each.copy not in unneeded]
     return [each.copy.step for each in disk]
 
 
@@ -41,8 +41,8 @@ def test_nothing_goes_for_a_step_that_is_not_whole_or_is_no_descendant():
     old = [stored(1, step) for step in range(5)]
     assert not to_prune([*old, stored(1, 9, was_whole=False)], Copy(1, 9), 1)
     assert not to_prune([*old, stored(2, 9)], Copy(2, 9), 1)
-    doomed = to_prune([*old, stored(2, 9, Copy(1, 2))], Copy(2, 9), 1)
-    assert sorted(copy.step for copy in doomed) == [0, 1, 2]
+    unneeded = to_prune([*old, stored(2, 9, Copy(1, 2))], Copy(2, 9), 1)
+    assert sorted(copy.step for copy in unneeded) == [0, 1, 2]
 
 
 def steps_offered(on_disk, source=""):

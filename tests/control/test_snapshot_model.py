@@ -10,9 +10,9 @@ from snapshotmodel import make_story, run_story
 
 from nodelaunch.control import lineage
 from nodelaunch.control.coordinator import Coordinator
-from nodelaunch.control.roster import Roster
+from nodelaunch.control.membership import Membership
 from nodelaunch.control.slots import Slots
-from nodelaunch.control.snapshots import Ledger
+from nodelaunch.control.snapshots import SnapshotTracker
 
 
 @settings(max_examples=300)
@@ -41,23 +41,23 @@ GUARDS = {
         "another run's state",
     ),
     "written before a node is dropped": (
-        (Ledger.must_write_before, "self._is_out_of_reach(members) or", "False or"),
+        (SnapshotTracker.must_write_before, "self._is_out_of_reach(members) or", "False or"),
         "lost for no reason",
     ),
     "written at the end": (
-        (Coordinator._finish_once_written, "and not self._secure()", "and False"),
+        (Coordinator._while_saving, "and not self._write_newest_state()", "and False"),
         "has not reached the disk",
     ),
     "a failed last write fails the job": (
-        (Coordinator._finish_once_written, "account.problem and not cause", "False"),
+        (Coordinator._while_saving, "snapshots.problem and not ending.cause", "False"),
         "has not reached the disk",
     ),
     "written before going back": (
-        (Ledger._choose, " and not self._is_unwritten()", ""),
+        (SnapshotTracker._choose, " and not self._is_unwritten()", ""),
         "has destroyed the state",
     ),
     "going back is told": (
-        (Ledger._use, "elif choice.passed_over:", "elif False:"),
+        (SnapshotTracker._use, "elif choice.passed_over:", "elif False:"),
         "without a word",
     ),
     "every rank has reached it": (
@@ -69,7 +69,7 @@ GUARDS = {
         "changed while written",
     ),
     "shards keep their world": (
-        (Roster.usable, "if self.required_nodes:", "if False:"),
+        (Membership.usable, "if self.required_nodes:", "if False:"),
         "is sharded over|does not end",
     ),
 }

@@ -11,7 +11,7 @@ import pytest
 from nodelaunch.worker.libraries import KNOWN
 
 from harness import free_port, need, need_program, until
-from warm import FAILS_ONCE, await_standbys, install
+from standbys import FAILS_ONCE, await_standbys, install
 
 pytestmark = pytest.mark.timeout(900)
 

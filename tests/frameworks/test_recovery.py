@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, until
-from warm import await_standbys, events
+from standbys import await_standbys, events
 
 HERE = Path(__file__).parent
 SCRIPTS = {

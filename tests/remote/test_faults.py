@@ -128,9 +128,9 @@ def test_killing_the_driver_and_its_srun_frees_the_allocation(box, run_with_slur
     run = run_with_slurm
     job = run("--launcher=slurm", PATIENT, box.script("ready(); idle()"))
     ranks = box.ready(4)
-    doomed = [front := psutil.Process(job.pid), *front.children(recursive=True)]
+    unneeded = [front := psutil.Process(job.pid), *front.children(recursive=True)]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for process in doomed:
+        for process in unneeded:
             process.send_signal(signum)
     until(lambda: not any(map(alive, ranks)), "the ranks to be stopped")
     until(lambda: not run.cluster.output("login", "squeue", "-h"), "the allocation to end")
@@ -149,9 +149,9 @@ def test_dead_detached_job_is_known_as_such_from_another_host(box, run):
 
     assert "unknown" in state()
     pid = int(box.run("status", via=run.cluster.on("login")).out.split("pid ")[1].split()[0])
-    doomed = [front := psutil.Process(pid), *front.children()]
+    unneeded = [front := psutil.Process(pid), *front.children()]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for process in doomed:
+        for process in unneeded:
             process.send_signal(signum)
     await_nothing_left(box)
     assert "failed" in state()

@@ -14,7 +14,7 @@ import pytest
 
 from cluster import await_nothing_left, processes_in
 from harness import LAUNCHER, alive, assert_refused, until
-from warm import FAILS_ONCE, events, install
+from standbys import FAILS_ONCE, events, install
 
 IDLES = "daemon(f'daemon{RANK}'); ready(); idle()"
 
@@ -64,7 +64,7 @@ def test_like_problems_are_folded(box, run, flags, said):
 
 
 def test_install_that_cannot_work_with_ours_says_so(box, run):
-    shim = "import sys, nodelaunch.protocol.codec as codec\n"
+    shim = "import sys, nodelaunch.control.codec as codec\n"
     shim += "del sys.argv[:2]; codec.VERSION = 99; exec(sys.argv[0])"
     python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
     job = run(f"--python={python}", box.script("ready()"))
@@ -72,7 +72,7 @@ def test_install_that_cannot_work_with_ours_says_so(box, run):
 
 
 def test_host_that_lacks_one_of_our_flags_says_so(box, run):
-    shim = "import sys, nodelaunch.config.spec as spec\n"
+    shim = "import sys, nodelaunch.spec.flags as spec\n"
     shim += "del sys.argv[:2], spec.Spec.linger; exec(sys.argv[0])"
     python = box.write("python", f"#!{sys.executable}\n{shim}\n", 0o755)
     job = run(f"--python={python}", "--linger=1", box.script("ready()"))

@@ -1,4 +1,4 @@
-"""Agents of this version and of earlier releases say clearly that they cannot work together."""
+"""A driver and an agent of different releases say clearly that they cannot work together."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from cluster import await_nothing_left
-from harness import LAUNCHER, ROOT, free_port, need, need_torch
+from harness import LAUNCHER, ROOT, need
 
 pytestmark = pytest.mark.shared_data  # the release comes from the repository's history
 
@@ -33,15 +33,3 @@ def test_driver_and_agent(box, cluster, released, old):
     assert job.wait() == 2 and "install the same version everywhere" in job.err
     assert not box.marked("ready0")
     await_nothing_left(box)
-
-
-@pytest.mark.parametrize("old", ["first", "second"])
-def test_agents_at_one_store(box, released, old):
-    need_torch()
-    commands = [released, LAUNCHER] if old == "first" else [LAUNCHER, released]
-    flags = ["--nnodes=2", "--rdzv_backend=c10d", f"--rdzv_endpoint=localhost:{free_port()}"]
-    first = box.spawn([*commands[0], *flags, box.script("ready()")])
-    first.await_text("waiting for more nodes")
-    second = box.spawn([*commands[1], *flags, "train.py"])
-    assert second.wait() == 125 and "another version of nodelaunch" in second.err
-    assert first.running and not box.marked("ready0")

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from nodelaunch.slurm import states
+from nodelaunch.slurm import commands as states
 
 from cluster import Cluster, await_nothing_left
 from harness import LAUNCHER, ROOT, TRAIN, need, until
-from warm import FAILS_ONCE, install
+from standbys import FAILS_ONCE, install
 
 NASTY = 'it\'s "$(touch pwned)" `x` # \\ %j'
 

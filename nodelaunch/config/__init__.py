@@ -1,1 +1,0 @@
-"""Flags and typed files, read into specs. Nothing here does I/O."""

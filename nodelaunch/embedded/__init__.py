@@ -1,1 +1,0 @@
-"""Launches that another program asks for: through launch(), or under `nodelaunch exec`."""

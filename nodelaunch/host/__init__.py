@@ -1,1 +1,0 @@
-"""Facts about this machine, from its files and by asking its programs."""

@@ -1,1 +1,0 @@
-"""Evidence about a node and its ranks: stacks, health and GPU memory."""

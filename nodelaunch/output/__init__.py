@@ -1,1 +1,0 @@
-"""The relay, the console and the log files."""

@@ -1,1 +1,0 @@
-"""What agents and the coordinator say to each other. Nothing here does I/O."""

@@ -1,1 +1,0 @@
-"""What happened, and how to say it."""

@@ -1,0 +1,326 @@
+"""Holds the ranks' snapshots in memory files, and lends those out. It sees bytes, never tensors.
+
+control/slots.py decides which file is lent, and this gives it memory, sockets and time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control.codec import Decoder, encode
+from nodelaunch.control.slots import Reply, Slot, Slots, Task
+from nodelaunch.snapshot.feature import MemoryRival
+from nodelaunch.snapshot.folder import SnapshotFolders
+from nodelaunch.snapshot.writer import Result, SnapshotWriter
+from nodelaunch.spec.variables import WARNING_TIME
+from nodelaunch.spec.world import World
+from nodelaunch.system.feature import NodeJob, Note, Reporter
+from nodelaunch.system.loop import Timer
+from nodelaunch.system.memory import read_headroom
+from nodelaunch.system.rank import Rank
+from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.tree import nameless_file
+from nodelaunch.wording import amount
+
+_PATIENCE = 10.0  # of a save, for the other ranks to finish the one before
+_EXPLAIN_AFTER = 2.0  # a write that the job waits for
+_STANDBYS_GO_WITHIN = 2.0
+_PAGE = 1 << 16
+
+
+class SnapshotHolder:
+    """Lasts for the job."""
+
+    def __init__(
+        self,
+        job: NodeJob,
+        runtime: Runtime,
+        folders: SnapshotFolders,
+        standbys: MemoryRival,
+        note: Note,
+        send: Reporter,
+    ) -> None:
+        self._job, self._runtime, self._note, self._send = job, runtime, note, send
+        self._folders, self._decoder = folders, Decoder()
+        self._slots = Slots(
+            job.name, job.world.local_size, self._folders.is_lasting, self._has_room
+        )
+        self._writer = SnapshotWriter(runtime, job.machine.environ)
+        self._fds: defaultdict[Slot, int] = defaultdict(nameless_file)
+        self._loaded_sizes: dict[int, int] = {}  # by local rank, as are the next two
+        self._askers: dict[int, socket.socket] = {}
+        self._timers: dict[int, Timer] = {}
+        self._lines: set[socket.socket] = set()
+        self._impatient_at: m.Copy | None = None  # the complete one when a save last gave up
+        self._pruned, self._said = 0, set[str]()
+        self._own_writes: dict[m.Copy, str] = {}  # with no coordinator; each with its problem
+        self._standbys = standbys
+        self._soon_free = 0.0, 0.0  # bytes, once the standbys have gone; and by when they have
+        standbys.leave_room_for(self._promised_memory)
+
+    def begin_attempt(
+        self, number: int, baseline: m.Baseline, world: World, ranks: Sequence[Rank]
+    ) -> None:
+        self._world, self._ranks = world, ranks
+        self._folders.settle(baseline.job)
+        self._slots.begin_attempt(number, world.first_rank, world.size, baseline)
+        self._act()
+
+    def end_attempt(self) -> None:
+        for line in list(self._lines):
+            self._on_readable(line)
+            self._close(line)
+        self._slots.end_attempt()
+        self._act()
+
+    def accept(self, line: socket.socket) -> None:
+        folders, problem = self._folders, ""
+        if self._job.is_partial:
+            problem = "the agents have no common coordinator; add --max_restarts or --snapshot_dir"
+        line.setblocking(False)
+        self._lines.add(line)
+        self._runtime.loop.watch(line.fileno(), lambda: self._on_readable(line))
+        self._answer(line, m.Welcome(folders.path, folders.source, self._world.local_size, problem))
+
+    def obey(self, command: m.Resume | m.Commit | m.Prune) -> None:
+        if isinstance(command, m.Commit):
+            self._slots.on_commit(command)
+        elif isinstance(command, m.Resume):
+            self._slots.on_resume(command)
+        elif command.serial > self._pruned:
+            self._pruned, keep = command.serial, self._job.spec.snapshot_keep
+            order = m.PruneOrder(self._folders.path, command.copy, command.used_by, keep)
+            self._writer.submit(order, lambda _: None)  # the next one will try again
+        self._act()
+
+    def hurry(self) -> None:
+        """The job is warned or stopped, so the newest snapshot should go to disk."""
+        self._slots.hurry()
+        self._act()
+
+    # What ranks ask
+
+    def _on_readable(self, line: socket.socket) -> None:
+        while line in self._lines:
+            try:
+                request = self._decoder.decode(line.recv(1 << 20))
+            except BlockingIOError:
+                return
+            except (OSError, ValueError):  # its end, too
+                self._close(line)
+                return
+            match request:
+                case m.Offer(local_rank):
+                    self._askers[local_rank], folders = line, self._folders
+                    own = folders.path if folders.is_lasting else ""
+                    self._slots.on_offer(request, own, folders.source)
+                case m.Begin(local_rank, step):
+                    self._askers[local_rank] = line
+                    self._note_progress(local_rank, step)
+                    self._slots.on_begin(request)
+                    self._watch_wait(local_rank, waited=0)
+                case m.Reserve():
+                    self._answer(line, m.Grant(problem=self._reserve(request)))
+                case m.End(local_rank):
+                    self._note_progress(local_rank)
+                    self._slots.on_end(request)
+                case m.Skipped(local_rank, why):
+                    self._slots.skip(local_rank, why)
+                case m.Caution(text):
+                    self._warn_once(text)
+            self._act()
+
+    def _watch_wait(self, local_rank: int, waited: float) -> None:
+        """Each second while a save has had no reply."""
+        slots = self._slots
+        awaited = slots.waits_for(local_rank)
+        if awaited == "disk":
+            self._warn_once(
+                f"saves wait while a snapshot is written to disk, as {self._world.host} has too "
+                "little memory for a third copy"
+            )
+            for rank in self._ranks:
+                rank.note_wait_for_disk()
+        elif awaited and waited >= 2 * _PATIENCE:
+            slots.refuse(local_rank, "the coordinator does not answer")
+        elif awaited and (waited >= _PATIENCE or self._impatient_at == slots.commit.complete):
+            self._impatient_at = slots.commit.complete
+            slots.give_up_on_peers(local_rank)
+        if awaited:
+            again = partial(self._watch_wait, local_rank, waited + 1)
+            self._timers[local_rank] = self._runtime.loop.after(1, again)
+        self._act()
+
+    def _act(self) -> None:
+        """One at a time, as a report can bring the coordinator's answer before it returns."""
+        while self._slots.outbox:
+            match item := self._slots.outbox.pop(0):
+                case Reply(local_rank, grant, slot):
+                    if timer := self._timers.pop(local_rank, None):
+                        timer.cancel()
+                    fds = [self._fds[slot]] if slot else []
+                    grant = grant._replace(buffer=fds[0]) if slot else grant
+                    self._answer(self._askers[local_rank], grant, fds)
+                case Task():
+                    self._write(item)
+                case _:
+                    self._send(item)
+
+    def _answer(self, line: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+        with contextlib.suppress(OSError):  # it has died
+            socket.send_fds(line, [encode(message)], fds)
+
+    def _close(self, line: socket.socket) -> None:
+        if line in self._lines:
+            self._lines.remove(line)
+            self._runtime.loop.forget(line.fileno())
+            line.close()
+
+    def _note_progress(self, local_rank: int, step: int | None = None) -> None:
+        for rank in self._ranks:
+            if rank.plan.local_rank == local_rank:
+                rank.note_save(step)
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._runtime.console.warning(text)
+
+    # Memory
+
+    def _reserve(self, request: m.Reserve) -> str:
+        """For all of the rank's slots and for a load, so that what will not fit fails at once."""
+        local_rank, size, loaded_size = request
+        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE  # the skeleton varies
+        fds = [self._fds[slot] for slot in self._slots.slots[local_rank]]
+        self._loaded_sizes.pop(local_rank, None)
+        needed = sum(max(size - os.fstat(fd).st_size, 0) for fd in fds) + loaded_size
+        if needed > (free := self._make_room(needed)):
+            load = f" and the {amount(loaded_size)} that load() makes of it" if loaded_size else ""
+            return (
+                f"this rank's snapshots need {amount(needed)} more memory, for two copies of "
+                f"{amount(size)}{load}, and {self._world.host} has {amount(max(free, 0))} free "
+                "beyond its reserve; save less, give the job more memory, or if every rank has the "
+                "same state, pass replicated=True"
+            )
+        self._loaded_sizes[local_rank] = loaded_size
+        for fd in fds:
+            os.ftruncate(fd, max(size, os.fstat(fd).st_size))
+        return ""
+
+    def _has_room(self, like: Slot, new: Slot) -> bool:
+        """For a third slot. It is a convenience, and so leaves as much again to the script."""
+        size = os.fstat(self._fds[like]).st_size
+        if 2 * size > self._free_memory():
+            return False
+        os.ftruncate(self._fds[new], size)
+        return True
+
+    def _make_room(self, needed: int) -> float:
+        """Returns the free memory, with that of the standbys if they have had to go."""
+        (soon_free, until), now = self._soon_free, time.monotonic()
+        free = max(self._free_memory(), soon_free) if now < until else self._free_memory()
+        if needed > free and (freed := self._standbys.make_room()):
+            free, until = free + freed, now + _STANDBYS_GO_WITHIN
+        self._soon_free = free - needed, until
+        return free
+
+    def _free_memory(self) -> float:
+        headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
+        return headroom - self._promised_memory()
+
+    def _promised_memory(self) -> int:
+        """What the slots have been promised and have not touched, and what a load takes."""
+        stats = map(os.fstat, self._fds.values())
+        untouched = sum(max(stat.st_size - stat.st_blocks * 512, 0) for stat in stats)
+        return untouched + sum(self._loaded_sizes.values())
+
+    # Disk
+
+    def _write(self, task: Task) -> None:
+        folders, write = self._folders, task.write
+        held = [slot for slot in task.slots.values() if slot]
+        if not (held or write.is_urgent):  # as on a node that has been dropped
+            self._on_written(task, Result("it is no longer in memory"))
+            return
+        order = m.WriteOrder(
+            folders.path,
+            folders.run,
+            folders.job,
+            write.copy,
+            lineage=held[0].snapshot.lineage if held else m.Lineage(),
+            buffers=tuple((r, self._fds[slot] if slot else None) for r, slot in task.slots.items()),
+            is_urgent=write.is_urgent,
+        )
+        self._writer.submit(order, partial(self._on_written, task))
+        if write.is_urgent:
+            self._runtime.loop.after(_EXPLAIN_AFTER, partial(self._explain_wait, task))
+
+    def _explain_wait(self, task: Task) -> None:
+        if task in self._slots.tasks and self._world.node_rank == 0:
+            what = f"the snapshot of step {task.write.copy.step} to {self._folders.path}"
+            self._runtime.console.info(f"writing {what}")
+
+    def _on_written(self, task: Task, result: Result) -> None:
+        folders, (serial, copy, *_) = self._folders, task.write
+        if not result.problem:
+            path = f"{folders.path}/{copy.folder}"
+            self._note("snapshot", step=copy.step, folder=path, seconds=result.seconds)
+        self._slots.on_written(task)
+        if serial:
+            written = m.Written(
+                serial,
+                folders.path,
+                result.problem,
+                folder_id=result.output,
+                is_own_folder=folders.is_own,
+                seconds=result.seconds,
+                warning_time=float(self._job.machine.environ.get(WARNING_TIME) or 0),
+            )
+            self._send(written)
+        else:
+            self._own_writes[copy] = result.problem
+        self._act()
+
+    # The end
+
+    @property
+    def holds_state(self) -> bool:
+        return bool(self._slots.copies)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._writer.is_busy
+
+    def write_alone(self, with_unconfirmed: bool) -> None:
+        """With no word from the coordinator. If it has gone, a step that every node has finished
+        since its last word is whole only if each of them writes it: `with_unconfirmed`.
+        """
+        world = self._world
+        is_writer = world.node_rank in (0, 1, world.nodes - 1)  # in case the first ones are lost
+        for copy in self._slots.unwritten(with_unconfirmed):
+            if (copy.world or is_writer) and copy not in self._own_writes:
+                self._own_writes[copy] = "its write was not waited for"
+                self._slots.write(m.Write(0, copy, "", is_urgent=True))
+        self._act()
+
+    def own_status(self) -> m.SnapshotStatus:
+        """As far as this node can tell."""
+        folders, commit = self._folders, self._slots.commit
+        status = m.SnapshotStatus(
+            commit.complete.step, commit.on_disk.step, folders.path, folders.is_own
+        )
+        if commit.complete == commit.on_disk:
+            return status
+        if commit.complete not in self._own_writes:
+            return m.SnapshotStatus()
+        if problem := self._own_writes[commit.complete]:
+            return status._replace(problem=problem)
+        return status._replace(step_on_disk=status.step, is_partial=bool(commit.complete.world))

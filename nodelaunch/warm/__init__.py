@@ -1,0 +1,1 @@
+"""Warm starts: standbys and --preload. The agent sees only `ColdStarts`, in starts.py."""
