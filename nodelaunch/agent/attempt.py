@@ -8,6 +8,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from nodelaunch.agent.setup import JobSetup
 from nodelaunch.agent.stopping import stop_ranks
@@ -29,8 +30,10 @@ from nodelaunch.system.spawn import Stdio, reserved_descriptors
 from nodelaunch.system.starting import rank_environment, reset_state, start_program
 from nodelaunch.system.tree import send_signal
 from nodelaunch.system.wrapper import Wrapped
-from nodelaunch.warm.standby import Standby
 from nodelaunch.warm.starts import ColdStarts
+
+if TYPE_CHECKING:
+    from nodelaunch.warm.standby import Standby
 
 _LEAD = 0.1  # The longest that rank 0 is started ahead of the others.
 

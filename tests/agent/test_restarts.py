@@ -165,16 +165,18 @@ def test_a_thousand_restarts_leak_nothing(box):
     assert (usage[1][1] - usage[0][1]) / 900 < 5 << 10
 
 
-def test_lost_time_runs_from_output_to_output_and_its_phases_are_recorded(box):
+def test_lost_time_is_the_reports_and_its_phases_are_recorded(box):
     source = "time.sleep(ATTEMPT); print('step'); time.sleep(0.5); sys.exit(not ATTEMPT)"
     job = box.launch(1, source, "--max_restarts=1", "--log_dir=logs")
     assert job.wait() == 0
-    lost = re.search(r"with (\S+) s from the last progress before each failure to the f", job.err)
+    lost = re.search(r"with (\S+) s spent detecting and restarting", job.err)
     (recovery,) = events(box, "recovery")
     phases = ("last_progress", "failed", "noticed", "stopped", "started", "first_output")
     times = [recovery[phase] for phase in phases]
     assert times == sorted(times) and times[-1] - times[0] > 1.4
-    assert float(lost[1]) == pytest.approx(times[-1] - times[0], abs=0.01)
+    seconds = json.loads(box.run("report", "logs", "--json").out)["seconds"]
+    assert float(lost[1]) == pytest.approx(seconds["detecting"] + seconds["restarting"], abs=0.006)
+    assert float(lost[1]) == pytest.approx(recovery["first_output"] - recovery["failed"], abs=0.05)
 
 
 SURVIVOR = """
