@@ -16,7 +16,7 @@ from nodelaunch.system.network import PortClaim
 from nodelaunch.wording import endpoint
 
 
-@dataclass(frozen=True)  # and no tuple, so that fields can be added
+@dataclass(frozen=True)  # Not a tuple, so that adding a field breaks no caller.
 class Placement:
     """Where this process stands in its job."""
 

@@ -21,9 +21,11 @@ from nodelaunch.remote.hosts import find_hosts
 from nodelaunch.spec.commandflags import CheckSpec, RunSpec
 from nodelaunch.wording import quoted, table
 
-_SLOW_GPU = 0.8  # of the median of its kind; sound ones differ by a few percent
+# A GPU is slow below this share of its kind's median. Sound ones differ by a few percent.
+_SLOW_GPU = 0.8
 _SLOW_CPU = 0.4  # cores are shared, and their clocks vary
-_SLOW_LINK = 0.4  # of the fastest, as one slow host slows two of what may be only three links
+# A share of the fastest link, not the median: one slow host slows two of three links.
+_SLOW_LINK = 0.4
 HELP = """
 usage: nodelaunch check [FLAGS]
 
@@ -115,7 +117,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     hosts_facts = {name: whole.facts.get(node, {}) for node, name in enumerate(names)}
     slow, bad = _find_slow(hosts_facts), list[str]()
     say = partial(print, file=sys.stderr if spec.json else sys.stdout, flush=True)
-    if whole.facts and not spec.json:  # or it never began, and the report says who is to blame
+    # With no facts the check never began, and the job's report says why.
+    if whole.facts and not spec.json:
         say(_tabulate(hosts_facts))
     if whole.status:
         print(whole.report, file=sys.stderr)
@@ -178,7 +181,8 @@ def _as_json(
 
 def _selftest(spec: CheckSpec, flags: RunSpec) -> list[str]:
     quietly = flags.replace(module=1, no_local_rank=1, quiet=1, no_defaults=1)
-    quietly = quietly.replace(snapshot_dir=None, resume_from=None)  # they are the real job's
+    # These folders belong to the real job.
+    quietly = quietly.replace(snapshot_dir=None, resume_from=None)
     return [*quietly.argv(), "nodelaunch.diagnose.selftest", str(spec.timeout)]
 
 
@@ -218,7 +222,7 @@ def _find_bad_hosts(
         network = "" if bad else ": suspect the network between them"
         return bad, f"no pair works, and {alone}{network}"
     partners, suspects = sorted(good), [name for name in names if name not in good]
-    while suspects:  # each with a good host of its own, as two jobs cannot share a GPU
+    while suspects:  # Each suspect gets its own good host, as two jobs cannot share a GPU.
         good |= passing([list(pair) for pair in zip(partners, suspects, strict=False)])
         suspects = suspects[len(partners) :]
     if bad := [name for name in names if name not in good]:

@@ -53,7 +53,7 @@ def run_command(argv: list[str], served: str) -> int:
         return 0
     except BrokenPipeError:
         raise
-    except (LaunchError, OSError) as error:  # the second when out of descriptors or processes
+    except (LaunchError, OSError) as error:  # OSError: out of descriptors or processes.
         print(f"nodelaunch: {error}", file=sys.stderr)
         if module in ("agent", "run", "exec"):
             _note_reason(str(error), argv)

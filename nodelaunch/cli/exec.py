@@ -137,7 +137,8 @@ class ExecCommand:
         told = [launcher.pid for launcher in self._tell_launchers(signum)]
         if signum in FORWARDED and told:
             return
-        if _is_from_keyboard(signum):  # then the command has it, and may well go on
+        # The terminal has sent it to the command too, which may go on.
+        if _is_from_keyboard(signum):
             return
         if signum in STOPPING:
             self._stopped_by = self._stopped_by or signum

@@ -95,7 +95,8 @@ def _write_call(
                 ByName(file).dump((fn, tuple(args), {}))
             else:
                 pickler = ByValue(file)
-                pickler.dump((fn, tuple(args), pickler.defined))  # filled by the time of its turn
+                # `defined` is last, so it is filled by the time that it is pickled.
+                pickler.dump((fn, tuple(args), pickler.defined))
         except OSError:
             raise
         except Exception as error:
@@ -139,7 +140,8 @@ def _with_exception(cause: Cause, folder: Path) -> LaunchError:
     exception = None
     # It may not have been an exception, or not one that can be rebuilt.
     with contextlib.suppress(Exception), open(folder / f"error.{cause.pid}", "rb") as file:
-        cause = cause._replace(error=pickle.load(file))  # whole, where the report cuts it
+        # The report's copy of the traceback may be cut short.
+        cause = cause._replace(error=pickle.load(file))
         exception = pickle.load(file)
     error = error_for(cause)
     error.__cause__ = exception
@@ -156,7 +158,8 @@ class ByName(pickle.Pickler):
 class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)
-        self.defined: dict[str, object] = {}  # what it has sent of __main__, by name
+        # The objects of __main__ that have been pickled, by name.
+        self.defined: dict[str, object] = {}
 
     def reducer_override(self, value: object) -> object:
         # Cloudpickle drops the name of a function's file, and a traceback then shows no lines.
@@ -174,7 +177,7 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _reduce_live(value: Any) -> tuple[object, ...] | None:
     """A tensor in shared memory stays shared: the ranks map the file that this process holds."""
-    if isinstance(value, Connection):  # or only its descriptor's number would travel
+    if isinstance(value, Connection):  # A plain pickle would carry only the descriptor's number.
         raise RuntimeError("a Pipe's end can only be shared through inheritance")
     if not hasattr(torch := sys.modules.get("torch"), "UntypedStorage") or not torch:
         return None

@@ -51,7 +51,8 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
             print(f"nodelaunch: job {target.id} is {state}, with no output", file=sys.stderr)
         return 0
     if entries[1:]:
-        target = find_target([entries[0].record.id], environ)  # which says that it is several
+        # Raises the error that the name stands for several jobs.
+        target = find_target([entries[0].record.id], environ)
     if target.live and target.folder == target.live.folder:
         raise LaunchError(
             f"job {target.id} prints to its terminal alone; start jobs with --log_dir"

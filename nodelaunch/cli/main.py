@@ -35,7 +35,8 @@ def main(served: str = "") -> None:
             stream.flush()
     except BrokenPipeError:
         status = 128 + signal.SIGPIPE
-    if is_under_exec and status == 128 + signal.SIGINT:  # or a shell's loop would start the next
+    # Die of SIGINT, or a shell's loop would start its next command.
+    if is_under_exec and status == 128 + signal.SIGINT:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     os._exit(status)  # tearing down the interpreter would only add milliseconds

@@ -67,7 +67,8 @@ def parse_run(kind: type[T], argv: Sequence[str], environ: Mapping[str, str]) ->
         extra = [f"--{flag.strip().lstrip('-')}" for flag in spec.extra_launch_args.split(",")]
         spec = parse_as_typed(kind, [*extra, *spec.replace(extra_launch_args=None).argv()])
     spec = apply_defaults(spec, environ)
-    if spec.save_pid == OWN_PID:  # one name on every host, which whoever started us knows
+    # Use the driver's pid on every host, as our caller knows that one.
+    if spec.save_pid == OWN_PID:
         spec = spec.replace(save_pid=os.getpid())
     return spec.replace(enable_elastic_training=1) if spec.elastic_training else spec
 

@@ -86,7 +86,8 @@ def _unrecorded(target: Target) -> Job:
     job = Job(target.id, target.name, "gone", None, "it has ended", None, "", target.folder, "")
     if target.live and target.live.is_running:
         return replace(job, state="running", detail=f"pid {target.live.launchers[0].pid}")
-    if target.live and target.folder == target.live.folder:  # its record has gone with it
+    # The job's record was in its state folder, which has gone.
+    if target.live and target.folder == target.live.folder:
         return job
     history = fold(find_records(target.folder).events())
     if not history.attempts:

@@ -111,7 +111,8 @@ def _logs_of(config: Any) -> dict[str, object]:
         folder, streams = specs._root_log_dir, (specs._redirects, specs._tee)
     else:
         folder, streams = config.log_dir, (config.redirects, config.tee)
-    if folder and folder.startswith(f"{tempfile.gettempdir()}/torchelastic_"):  # none was named
+    # torch made this folder up, as the user named none.
+    if folder and folder.startswith(f"{tempfile.gettempdir()}/torchelastic_"):
         with contextlib.suppress(OSError):
             os.rmdir(folder)
         folder = None

@@ -38,7 +38,8 @@ def run_outside_tracer(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     passed_on = [s for s in (*STOPPING, *FORWARDED) if signal.getsignal(s) != signal.SIG_IGN]
     for signum in passed_on:
         signal.signal(signum, lambda signum, _: os.kill(pid, signum))
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # unreaped, its pid is still its own
+    # Not reaped, so that its pid cannot be reused yet.
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     for signum in passed_on:
         signal.signal(signum, signal.SIG_DFL)
     return status_of(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))

@@ -136,12 +136,12 @@ def _fate(rank: RankEnd, cause: Cause | None) -> str:
     if rank.code and lost_peer(rank):
         return "followed with errors about a lost peer"
     if cause and cause.kind == "signal" and status_of(rank.code) == cause.status:
-        return "stopped when told to"  # maybe not by us: Slurm signals every process of a step
+        return "stopped when told to"  # Slurm, and not this agent, may have sent the signal.
     if failed_by_itself(rank):
         said = last_words(rank.stderr).last_line[:200]
         return f"also failed ({said or describe_exit(rank.code)})"
     if rank.sent and rank.code > 0 and rank.code - 128 not in rank.sent:
-        words = last_words(rank.stderr)  # such as a checkpoint that could not be saved
+        words = last_words(rank.stderr)  # Its error may matter, as when a checkpoint was not saved.
         said = f" ({words.last_line[:200]})" if words.is_final else ""
         return f"{describe_exit(rank.code)} when told to stop{said}"
     return "stopped when told to" if rank.sent else "had finished"

@@ -29,8 +29,8 @@ class Checkups:
         self._job, self._runtime = job, runtime
         self._timeout = min(job.spec.health_check_timeout, _LONGEST)
         self._last: Checkup | None = None
-        self._lasting: dict[str, Symptom] = {}  # by their text
-        self._deadline = 0.0  # of the look that is under way
+        self._lasting: dict[str, Symptom] = {}  # Faults that stay until mended, by their text.
+        self._deadline = 0.0  # When the running checkup is given up.
         root = job.machine.environ.get("NODELAUNCH_SYSROOT", "")
         has_hardware = job.machine.gpus or os.path.isdir(f"{root}/sys/class/infiniband")
         self._is_of_use = bool(has_hardware or job.rendezvous.assigns_ranks)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from nodelaunch.wording import quoted
 
-_LONGEST = 4096  # of a line, as a pattern with .* takes time in the square of its length
+# Longer lines are cut, as a pattern with .* takes time in the square of the length.
+_LONGEST = 4096
 _MOST_CPU = 2.0  # seconds, for one read of a rank's output
 
 

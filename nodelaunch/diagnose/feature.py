@@ -23,7 +23,7 @@ from nodelaunch.system.runtime import Runtime
 if TYPE_CHECKING:
     from nodelaunch.diagnose.queries import Queries
 
-_CHECKUP_WAIT = 2.0  # So that the cause can name a fault. A slower finding goes with Ready.
+_CHECKUP_WAIT = 2.0  # Seconds to wait for a checkup, so that the cause can name a hardware fault.
 _RECORDS_WAIT = 10.0
 
 
@@ -34,8 +34,9 @@ class Diagnosis(Feature):
         self._checkups = Checkups(job, runtime)
         self._meter: ProgressMeter | None = None  # None while an attempt's ranks are starting.
         self._ended: Outcome | None = None  # The last attempt, until the node has been checked.
-        self._stacks_query = -1  # The latest that was taken up. Queries are repeated.
-        self._slowness_query: tuple[int, int] | None = None  # The same, as its attempt and rank.
+        self._stacks_query = -1  # The number of the last query for stacks, as queries are repeated.
+        # The last such query: attempt and rank.
+        self._slowness_query: tuple[int, int] | None = None
         self._ranks_replier = RanksReplier(report)
 
     # Between attempts
@@ -44,7 +45,8 @@ class Diagnosis(Feature):
         """Returns the node's hardware fault and why its --health_check fails, or empty texts."""
         job, runtime, spec = self._job, self._runtime, self._job.spec
         ended, self._ended = self._ended, None
-        if not (ended and ended.cause and ended.cause.is_failure):  # A failure has begun one.
+        # A failure has already begun a checkup.
+        if not (ended and ended.cause and ended.cause.is_failure):
             self._checkups.begin()
         # Only where the coordinator has a choice of nodes is the result worth waiting for.
         patience = math.inf if job.rendezvous.assigns_ranks else 0

@@ -18,9 +18,9 @@ from nodelaunch.system.files import read_text
 
 Entry = dict[str, Any]
 
-_PATIENCE = 2.0  # a rank that holds the GIL never answers
+_PATIENCE = 2.0  # Seconds to wait for a rank. One that holds the GIL never answers.
 _WINDOW = 4  # the calls that are kept on either side of the first unfinished one
-_HABIT = 3  # calls after which one that is new stands out
+_HABIT = 3  # After so many calls in a group, a new kind of call counts as unusual.
 
 
 def read_groups(state_file: str, can_answer: bool, has_failed: bool) -> tuple[Group, ...] | None:
@@ -42,7 +42,7 @@ def _ask(state_file: str) -> list[Any] | None:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{state_file}.answer")
             fifo.write(b"?")
-    except OSError:  # it has no process group
+    except OSError:  # The rank has no process group.
         return None
     while time.monotonic() < asked_at + _PATIENCE and not os.path.exists(f"{state_file}.final"):
         if text := read_text(f"{state_file}.answer"):
@@ -69,7 +69,8 @@ def _without_batches(entries: Sequence[Entry]) -> list[Entry]:
     closes the batch has its state. After transfers, that one bears the last collective's number.
     """
     kept: list[Entry | None] = []
-    places: dict[str, list[int]] = {}  # in `kept`, of each group's entries since its last batch
+    # For each group, where in `kept` its entries since its last batch are.
+    places: dict[str, list[int]] = {}
     for entry in entries:
         earlier = places.setdefault(entry["process_group"][0], [])
         last = kept[earlier[-1]] if earlier else None
@@ -110,7 +111,8 @@ def _groups(entries: Sequence[Entry], members: dict[str, list[int]]) -> Iterator
         waited = None if _has_finished(entry) else idle_for[key]
         is_unusual = place >= _HABIT and seen[habits[place]] == 1
         own = by_group.setdefault(key, [])
-        if own and 0 < call.number < own[-1].number:  # destroyed, and made again under its name
+        # The group was destroyed, and made again under the same name.
+        if own and 0 < call.number < own[-1].number:
             own.clear()
         own.append(call._replace(waited=waited, is_unusual=is_unusual))
     last_numbers = {

@@ -13,12 +13,13 @@ from nodelaunch.system.programs import ProgramOutput, ask, which
 from nodelaunch.wording import amount, counted
 
 _PROGRAMS_XIDS = (13, 31, 43, 109)
-_FOLLOWING_XID = 45  # comes after another, once for each channel
+_FOLLOWING_XID = 45  # This Xid only follows another one, once for each channel.
 _CONTAINED_XID = 94
 _FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _NVLINK_XIDS = range(144, 151)  # each says whether it is fatal
-_ACTION_XID = 154  # names the recovery that another calls for
-_TELLING_XIDS = (*_NVLINK_XIDS, _ACTION_XID)  # of the others, one for each GPU is enough
+_ACTION_XID = 154  # This Xid names the recovery that an earlier one calls for.
+# Their text matters. Of any other Xid, one for each GPU is enough.
+_TELLING_XIDS = (*_NVLINK_XIDS, _ACTION_XID)
 _MOST_XIDS = 8
 _ADDRESS = r"[0-9A-F]*([0-9A-F]{4}:[0-9A-F]{2}:[0-9A-F]{2})\.\d"
 _OUT_OF_ORDER = {
@@ -101,7 +102,7 @@ def _find_missing(
     if not answer or found >= expected:
         return
     has_rows = re.search(rf"(?m)^{_ADDRESS}, ", answer.out)
-    if not (has_rows or answer.problem):  # some have no PCI address
+    if not (has_rows or answer.problem):  # Some GPUs have no PCI address.
         return
     said = re.search(r"(?m)^(Unable|Failed|No devices|NVIDIA-SMI has).*", answer.out + answer.err)
     why = said[0][:200] if said else answer.problem

@@ -15,8 +15,8 @@ from nodelaunch.system.processes import cpu_seconds, descendants, read_process
 from nodelaunch.system.rank import Outcome, Rank
 from nodelaunch.system.runtime import Runtime
 
-_BUSY = 0.05  # of a core; torch's idle threads and our sampler stay well below it
-_STALE = 3.0  # a rank that waits lets go of the GIL, so its sample is renewed
+_BUSY = 0.05  # The share of a core that counts as work. Idle threads stay well below it.
+_STALE = 3.0  # Seconds after which a sample is ignored. A waiting rank keeps renewing its own.
 _MUCH = 0.1  # A rank with this share of its time in sends and receives may be a pipeline stage.
 
 
@@ -33,7 +33,8 @@ class ProgressMeter:
     ) -> None:
         self._first_output = first_output  # On the wall clock; 0 until a rank has printed.
         self._job, self._runtime, self.attempt, self.ranks = job, runtime, attempt, ranks
-        self._excused_at = self._busy_at = time.monotonic()  # no silence before the first counts
+        # Silence before `_excused_at` is not counted.
+        self._excused_at = self._busy_at = time.monotonic()
         self._progress_at, self._was_debugging = 0.0, False
         self._seen_waiting = defaultdict[int, float](float)  # by rank: when its stack said so
         self._cpu: dict[int, tuple[float, float]] = {}  # by rank: when it was read, and its total
@@ -53,7 +54,7 @@ class ProgressMeter:
         now = time.monotonic()
         fresh = [rank for rank in live if now - samples[rank].taken_at < _STALE]
         waits = {rank: at for rank in fresh if (at := samples[rank].waiting_since)}
-        if spec.learns_timeout:  # NCCL spins while it waits
+        if spec.learns_timeout:  # CPU use is no sign of work while a rank waits, as NCCL spins.
             self._note_load([r for r in live if not (r in waits and self._job.machine.gpus)], now)
         # A rank that waits for others is not late. Whether they are getting on, quiet_for tells.
         in_step = {
@@ -88,7 +89,8 @@ class ProgressMeter:
         moved = max((rank.progress_at() for rank in ranks), default=0)
         if stopped:
             moved = stopped.last_progress and stopped.last_progress - wall_time + now
-            if stopped.cause and stopped.cause.secondhand:  # it has only printed its timeout
+            # The rank's last output was only its timeout, and no progress.
+            if stopped.cause and stopped.cause.secondhand:
                 moved = max((rank.sample().finished_at for rank in ranks), default=0) or moved
         if not marks:
             began = first_output - wall_time if first_output else moved - now

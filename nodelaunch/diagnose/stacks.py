@@ -55,7 +55,7 @@ def take_stacks(
         stacks = list(pool.map(with_records, ranks))
         waits = (c.waited for s in stacks for group in s.groups or () for c in group.calls)
         if 0 < (longest := max(filter(None, waits), default=0)) < LONG_WAIT:
-            time.sleep(LONG_WAIT - longest)  # to see whether it is more than a step's usual wait
+            time.sleep(LONG_WAIT - longest)  # See whether the wait outlasts that of a usual step.
             stacks = list(pool.map(with_records, ranks))
         # Frames last: py-spy pauses a rank, and the others would seem to wait for it.
         return list(pool.map(with_frames, ranks, stacks))
@@ -90,7 +90,8 @@ def _has_hook(process: Process, signum: int, path: str) -> bool:
     folder, target = f"/proc/{process.pid}/fd", os.path.realpath(path)
     for fd in list_folder(folder) if catches(process.pid, signum) else ():
         with contextlib.suppress(OSError):
-            if os.readlink(f"{folder}/{fd}") == target:  # stat() could hang on another's file
+            # stat() could hang on a file of the script's.
+            if os.readlink(f"{folder}/{fd}") == target:
                 return True
     return False
 

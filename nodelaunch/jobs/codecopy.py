@@ -21,7 +21,7 @@ _OUTPUTS = ("log_dir", "enable_each_rank_log", "snapshot_dir", "resume_from", "m
 class CodeCopy(NamedTuple):
     root: str
     target: str
-    files: frozenset[str]  # these two are relative to both
+    files: frozenset[str]  # This field and the next hold paths relative to the repository.
     ignored: frozenset[str]  # data and environments: linked to, so that relative paths still work
 
     def moved(self, path: str) -> str:
@@ -56,7 +56,8 @@ class CodeCopy(NamedTuple):
         return word
 
     def make(self) -> None:
-        os.mkdir(self.target, 0o700)  # an unignored .env may have had a private folder to hide it
+        # Private, as an untracked .env may have relied on a private folder.
+        os.mkdir(self.target, 0o700)
         with open(f"{self.target}/{COPY_MARK}", "wb") as mark:
             mark.write(os.fsencode(self.root))
         for name in sorted(self.files | self.ignored):

@@ -38,7 +38,7 @@ def detach(run: Callable[[Launch], int], launch: Launch) -> int:
             os._exit(status)
     os.close(writer)
     child = read_process(pid)
-    for signum in STOPPING:  # until the job has started, Ctrl-C still means it
+    for signum in STOPPING:  # Until the job has started, Ctrl-C must still stop it.
         if child and signal.getsignal(signum) != signal.SIG_IGN:
             signal.signal(signum, lambda signum, _: send_signal(child, signum))
     if id := os.read(reader, 100).decode():

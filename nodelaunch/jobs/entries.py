@@ -21,18 +21,19 @@ VERSION = 1
 
 
 class Record(NamedTuple):
-    kind: str  # "slurm" or "run"; "folder", and never saved, for one that is known by that alone
+    kind: str  # "slurm" or "run"; or "folder" for a job with no entry, known only by its folder.
     id: str
     name: str
     folder: str  # holds output.log and, at the end, status and result-*.json
     submitted: float
-    tasks: tuple[int, ...] = ()  # of an array
-    host: str = ""  # of a detached run, with its process
+    tasks: tuple[int, ...] = ()  # The indices of an array's tasks.
+    host: str = ""  # Where a detached run's driver is; the next fields name its process.
     pid: int = 0
     started: int = 0
 
     def save(self, environ: Mapping[str, str]) -> None:
-        name = f"{self.id}-{os.path.basename(self.folder)}.json"  # Slurm's ids can come round again
+        # Slurm reuses job ids, so the folder is in the name too.
+        name = f"{self.id}-{os.path.basename(self.folder)}.json"
         write_json(f"{records_folder(environ)}/{name}", {"version": VERSION, **self._asdict()})
 
 
@@ -117,7 +118,7 @@ def all_entries(environ: Mapping[str, str]) -> list[Entry]:
 def named(words: Iterable[str], environ: Mapping[str, str]) -> list[Entry]:
     """Each word must name some job."""
     entries, found = all_entries(environ), []
-    by_id = {entry.id: entry for entry in entries}  # for an array's thousands of tasks
+    by_id = {entry.id: entry for entry in entries}  # A lookup, as an array has thousands of tasks.
     for word in words:
         if not (matches := [by_id[word]] if word in by_id else matching(word, entries)):
             raise LaunchError(f"you have no job {quoted(word)}; nodelaunch status lists them")

@@ -23,7 +23,7 @@ class Log(NamedTuple):
 class Choice(NamedTuple):
     ranks: Collection[int] = ()
     host: str = ""
-    attempt: int | None = None  # negative from the end
+    attempt: int | None = None  # A negative number counts from the last attempt.
 
 
 def rank_logs(folder: str, choice: Choice) -> list[Log]:
@@ -63,7 +63,7 @@ class Printer:
     """Remembers how far it has come in each file, by its inode, which a rotation keeps."""
 
     def __init__(self, last_lines: int | None) -> None:
-        self._last_lines = last_lines  # of what is there at first
+        self._last_lines = last_lines  # How much of the existing log is shown.
         self._offsets: dict[tuple[str, int], int] = {}
         self._open_line: str | None = None  # the prefix of the line that has not ended
         self.has_printed = False

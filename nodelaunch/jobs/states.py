@@ -27,7 +27,7 @@ ENDED: tuple[State, ...] = ("completed", "failed", "cancelled", "gone")
 _UNKNOWN_STATE = "a state that this nodelaunch does not know"
 
 
-@dataclass(frozen=True)  # and no tuple, so that fields can be added
+@dataclass(frozen=True)  # Not a tuple, so that adding a field breaks no caller.
 class Job:
     """A job, or one task of an array, as it was when it was looked at."""
 
@@ -46,7 +46,8 @@ def look(entries: Sequence[Entry], environ: Mapping[str, str]) -> list[Job]:
     """One squeue serves them all."""
     submitted = [entry for entry in entries if entry.record.kind == "slurm"]
     queue = squeue(environ) if submitted else Queue({})
-    listed = {id for id, _ in queue.rows}  # also where Slurm has given the id to another job
+    # This includes ids that Slurm has since given to other jobs.
+    listed = {id for id, _ in queue.rows}
     forgotten = [e.id for e in submitted if not (e.id in listed or _has_status(e) or queue.trouble)]
     accounts = sacct(forgotten, environ) if forgotten else {}
     return [

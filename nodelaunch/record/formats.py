@@ -117,7 +117,7 @@ class EventFile:
     def _write(self, line: bytes) -> None:
         # A line that a full disk cut short must not spoil the next one.
         _, error = self._file.write(b"\n" + line if self._torn else line)
-        self._file.close()  # over NFS, only that shows it to other hosts
+        self._file.close()  # Over NFS, other hosts see the lines only after a close.
         self._torn = bool(error)
         if error:
             raise error

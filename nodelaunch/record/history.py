@@ -30,17 +30,17 @@ _MOST_WARNINGS = 1000
 class PastAttempt:
     attempt: int  # counted across requeues
     requeues: int
-    number: int  # as its log folder has it
+    number: int  # As in the name of its log folder; it starts again after a requeue.
     started: float
     hosts: tuple[str, ...]
-    ended: float = 0.0  # or when it was last known to run
+    ended: float = 0.0  # For an attempt with no end on record, when it was last known to run.
     outcome: str = "no end was recorded"
     cause: Event | None = None
     work: Work = field(default_factory=Work)
     stalled: float = 0.0
     noticed: float = 0.0
     resumed: tuple[float, int] | None = None  # when, and from which step
-    steps_lost: int | None = None  # before that step
+    steps_lost: int | None = None  # The steps that the resume made the job do again.
     spans: list[tuple[str, float, float]] = field(default_factory=list)
 
     @property
@@ -65,7 +65,8 @@ class History:
     warnings: list[Event] = field(default_factory=list)
     code: list[Event] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
-    spans: list[tuple[str, float, float]] = field(default_factory=list)  # they tile the wall time
+    # Each a kind, a start and an end. Together they cover the wall time.
+    spans: list[tuple[str, float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what is not known, or is estimated
 
     @property
@@ -148,8 +149,9 @@ class _Folder:
     def __init__(self) -> None:
         self._history = History()
         self._running: PastAttempt | None = None
-        self._phase = "starting"  # what the time since the last entry of the plan went to
-        self._plan: list[tuple[str, float] | PastAttempt] = []  # kinds, each until a time
+        self._phase = "starting"  # What the time since the last entry of `_plan` was spent on.
+        # Attempts, and between them each kind of wait with its end.
+        self._plan: list[tuple[str, float] | PastAttempt] = []
 
     def take(self, event: Event) -> None:
         history, running, time = self._history, self._running, _time(event["time"])

@@ -28,7 +28,9 @@ _AS_THEY_ARE: tuple[str, ...] = (
     "end",
 )
 _AS_THEY_ARE += SNAPSHOT_WARNINGS
-_HEAD_START = 1.0  # events keep their order, but a stuck command must not hold back the next
+# Seconds that a hook runs before the next may start. That keeps events in order, and a stuck
+# command holds nothing back for long.
+_HEAD_START = 1.0
 _MOST_WAITING = 100
 
 
@@ -48,7 +50,7 @@ class Hooks:
         self._runtime, self._environ = runtime, environ
         self._waiting: deque[Fields] = deque(maxlen=_MOST_WAITING)
         self._running: list[Process] = []
-        self._ahead: Process | None = None  # while it has its head start
+        self._ahead: Process | None = None  # The hook that has its head start just now.
         self._has_warned = False
 
     def run(self, event: Fields) -> None:

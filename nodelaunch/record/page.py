@@ -117,7 +117,7 @@ def _timeline(history: History) -> Iterator[_Markup]:
     )
 
 
-_Runs = tuple[tuple[int, int], ...]  # of attempts, from the first to the last
+_Runs = tuple[tuple[int, int], ...]  # Runs of attempts, each as its first and last number.
 _Marks = tuple[tuple[float, str, int], ...]
 
 

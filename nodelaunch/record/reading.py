@@ -35,7 +35,7 @@ class RecordFiles(NamedTuple):
 
 def find_records(folder: str) -> RecordFiles:
     """`folder` is a job's, a node's, or a --log_dir, of which the latest job is taken."""
-    os.listdir(folder)  # for its error
+    os.listdir(folder)  # Raises the right error for a folder that cannot be read.
     if _is_nodes(folder):
         parent = os.path.dirname(folder)
         return _of_launch(_folders_in(parent), folder)
@@ -64,7 +64,7 @@ def plans_in(node_folder: str) -> Iterator[Event]:
 
 def _of_launch(folders: Sequence[str], one: str) -> RecordFiles:
     group = [folder for folder in folders if _run_id(folder) == _run_id(one)]
-    if _run_id(one) == "none":  # which any number of launches may have
+    if _run_id(one) == "none":  # The run id "none" does not tell one launch from another.
         first, last = _span(one)
         group = [f for f in group if (span := _span(f))[0] <= last and first <= span[1]]
     others = len({_run_id(folder) for folder in set(folders) - set(group)})

@@ -82,7 +82,7 @@ def _take(folder: str) -> list[Request]:
         with contextlib.suppress(OSError, ValueError, TypeError):
             if suffix == "request":
                 action, argument, expiry = json.loads(read_text(f"{folder}/{name}"))
-                if time.time() > expiry:  # its asker was killed while the job was not listening
+                if time.time() > expiry:  # The asker was killed before the job saw its request.
                     os.unlink(f"{folder}/{name}")
                 else:
                     os.rename(f"{folder}/{name}", f"{folder}/{id}.taken")

@@ -108,5 +108,6 @@ def write_termination_log(path: str, text: str, environ: Mapping[str, str]) -> N
         head = message.partition(b"\n")[0][: _MOST_BYTES // 4]
         tail = message[len(head) + len(_GAP) - _MOST_BYTES :]
         message = (head + _GAP + tail).decode(errors="ignore").encode()
-    with contextlib.suppress(OSError), open(path, "wb") as file:  # in place, as it is a mount
+    # Written in place, as the file is a mount.
+    with contextlib.suppress(OSError), open(path, "wb") as file:
         file.write(message)

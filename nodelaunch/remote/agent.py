@@ -127,7 +127,8 @@ class Preflight:
         environ = with_interpreter_on_path(apply_settings(environ, setup.env))
         machine = read_machine(environ)
         spec = Spec.from_argv(setup.argv)
-        if "${local_rank}" not in spec.words[0]:  # now, to be reported with other hosts' problems
+        # Checked now, so that the driver reports it with other hosts' problems.
+        if "${local_rank}" not in spec.words[0]:
             check_command(spec, spec.words[0], machine)
         versions = f"nodelaunch {__version__} on Python {sys.version_info[0]}.{sys.version_info[1]}"
         self.send(m.Hello(versions, machine.host, visible_devices(machine)))
@@ -213,7 +214,8 @@ def _reachable(request: m.ReachAsked) -> Sequence[str]:
     """Nothing listens on the master's port yet, but a refusal shows the way there as well."""
 
     def answers(address: str) -> bool:
-        if network.is_own(address):  # such as a container bridge, which every host has
+        # An address that this host has too, such as a container bridge's, proves nothing.
+        if network.is_own(address):
             return request.hostname == os.uname().nodename
         try:
             socket.create_connection((address, request.master.port), timeout=1).close()

@@ -36,7 +36,8 @@ class Peer:
         self.host, self.name, self.token = host, host.name, token
         self.inlet: PipeOutlet | None = None  # None until its connection is attempted
         self.called_at = 0.0
-        self.noise: deque[str] = deque(maxlen=4)  # the last of what was no frame
+        # The last lines that were not messages, such as ssh's errors.
+        self.noise: deque[str] = deque(maxlen=4)
         self.closed: str | None = None  # how its connection ended
 
 
@@ -111,7 +112,8 @@ class Fleet:
                 command = launchers.hydra(spec, peer.host, command)
             elif not is_this_host(peer.host) or spec.force_multi or spec.ssh_port:
                 command = launchers.ssh(spec, peer.host, command)
-            if is_this_host(peer.host) and command[0] != "ssh":  # as if it had logged in
+            # A local agent gets the environment of a fresh login, like the others.
+            if is_this_host(peer.host) and command[0] != "ssh":
                 self._start(command, [peer], launchers.login_variables(self._environ))
             elif spec.launcher in HYDRA:
                 self._start(command, [peer], launchers.hydra_variables(spec, self._environ))
@@ -183,7 +185,8 @@ class Fleet:
         self._processes[pid] = self._tree.adopt(pid, on_exit, is_helper=True)
 
     def _receive(self, peer: Peer, message: object) -> None:
-        if isinstance(message, Closed):  # a moment later, as its last words come by another pipe
+        # Handled a moment later, as the agent's last output comes by another pipe.
+        if isinstance(message, Closed):
             why = f"its connection {describe_exit(message.code)}"
             self._loop.after(0.2, lambda: self.give_up(peer, why))
         elif not peer.closed:

@@ -57,7 +57,7 @@ def named_hosts(spec: RunSpec) -> list[Host]:
     if path is None and not spec.standalone and os.path.isfile(_DEFAULT_HOSTFILE):
         path = _DEFAULT_HOSTFILE
     if path and path != os.devnull:
-        fix = "check its path, or name hosts with --host"  # which colossalai's -H means
+        fix = "check its path, or name hosts with --host"  # In colossalai, -H means --host.
         return parse_hostfile(read_typed_file(path, "hostfile", fix), path)
     filtered = {
         part.partition(":")[0] for f in (spec.include, spec.exclude) if f for part in f.split("@")
@@ -99,7 +99,7 @@ def place_run(spec: RunSpec, environ: Mapping[str, str]) -> tuple[RunSpec, list[
     otherwise each task would start the whole job.
     """
     named = named_hosts(spec)
-    is_local = len(named) == 1 and is_this_host(named[0])  # by the user's own wish
+    is_local = len(named) == 1 and is_this_host(named[0])  # The user has named only this host.
     is_placed = spec.no_ssh and {"node_rank", "master_addr"} <= spec.given.keys()
     machine = read_machine(environ)
     task = None if is_local or is_placed else find_task(machine)
@@ -114,7 +114,7 @@ def place_run(spec: RunSpec, environ: Mapping[str, str]) -> tuple[RunSpec, list[
         hosts = find_hosts(spec, environ)
         node_rank, master = position_of(machine.host, [h.name for h in hosts]), hosts[0].name
     else:
-        hosts = [Host(f"node-{n}") for n in range(task.nodes)]  # only its own name is known
+        hosts = [Host(f"node-{n}") for n in range(task.nodes)]  # This node knows no other's name.
         hosts[task.rank] = Host(machine.host)
         hosts = hosts[: spec.num_nodes] if (spec.num_nodes or -1) > 0 else hosts
         node_rank, master = task.rank, task.master_addr or ""

@@ -51,7 +51,8 @@ def ssh(spec: RunSpec, host: Host, command: Sequence[str]) -> list[str]:
 def mpirun(spec: RunSpec, host: Host, command: Sequence[str], scratch: str) -> list[str]:
     """One for each host: mpirun gives stdin to one rank, and cuts lines where it likes."""
     options = ["--bind-to", "none", "--mca", "plm_rsh_args", " ".join(ssh_options(spec))]
-    options += ["--mca", "orte_local_tmpdir_base", scratch]  # or they race to make one folder
+    # Otherwise several mpiruns race to make the same folder.
+    options += ["--mca", "orte_local_tmpdir_base", scratch]
     options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     return ["mpirun", *options, *(spec.launcher_args or ()), "-n", "1", "-H", host.target, *command]
 
@@ -66,7 +67,8 @@ def hydra_variables(spec: RunSpec, environ: Mapping[str, str]) -> dict[str, str]
     names = ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS")
     uses_ssh = not any(name in environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
     for_ssh = dict.fromkeys(names, " ".join(ssh_options(spec))) if uses_ssh else {}
-    return {**for_ssh, "I_MPI_PIN": "off", **environ}  # or Intel's would bind the whole agent
+    # Otherwise Intel MPI would bind the whole agent to a few cores.
+    return {**for_ssh, "I_MPI_PIN": "off", **environ}
 
 
 def srun(
@@ -79,7 +81,7 @@ def srun(
     options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]
     options += [f"--export={','.join(_LOGIN)}"]
     if "SLURM_JOB_ID" in environ and not () < slurm_version(environ) < (20, 11):
-        options += ["--overlap", "--whole"]  # which older versions do unasked
+        options += ["--overlap", "--whole"]  # Older versions of Slurm behave so by default.
     wrapper = (
         'trap : HUP INT TERM USR1 USR2; token=$SLURMD_NODENAME; "$@" "$token"; code=$?; '
         f"{_SAY_CLOSED}; exit $code"

@@ -75,7 +75,8 @@ class Preflight:
             return "127.0.0.1", port
         if len(addresses) == 1:
             return addresses[0], port
-        for first_will_do in (True, False) if addresses else ():  # mostly, the first one does
+        # The first address mostly works, so it is tried alone first.
+        for first_will_do in (True, False) if addresses else ():
             self._fleet.send(m.ReachAsked(offer, hostnames[0], first_will_do))
             answers = self._gather(m.Reached, self._fleet.peers)
             for address in addresses:
@@ -111,7 +112,8 @@ class Preflight:
                 elif isinstance(message, m.Problem):
                     problems[peer] = message
                 awaited.discard(peer)
-            elif not (kind is m.Hello and self._spec.launcher == "slurm"):  # it may be in the queue
+            elif not (kind is m.Hello and self._spec.launcher == "slurm"):
+                # srun may still be waiting in Slurm's queue.
                 self._give_up_on_the_silent(awaited, began)
             if kind is m.Hello and awaited and time.monotonic() - began > 2 * told:
                 told, done = time.monotonic() - began, len(peers) - len(awaited)

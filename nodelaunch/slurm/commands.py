@@ -112,7 +112,8 @@ def _without_parent(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _ask(command: list[str], environ: Mapping[str, str]) -> ProgramOutput:
-    defaults = ("SQUEUE_", "SCANCEL_", "SACCT_")  # the user's own would change the answer
+    # The user's own settings would change the output that we parse.
+    defaults = ("SQUEUE_", "SCANCEL_", "SACCT_")
     answer = ask(command, {n: v for n, v in environ.items() if not n.startswith(defaults)})
     problem = answer.problem
     if "error" in answer.err.lower():  # squeue can fail and still exit with 0

@@ -79,9 +79,10 @@ def main(role: dict[str, Any], command: list[str]) -> None:
         env[f"NODELAUNCH_{other.upper()}_ADDRS"] = ",".join(addresses)
     open(f"{folder}/{role['name']}.started", "w").close()
 
-    if command[0] == "python":  # the one that the job was submitted with
+    if command[0] == "python":  # "python" means the interpreter that submitted the job.
         command[:1] = [sys.executable, "-u"]
-    for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python has ignored
+    # Python ignores these at its start, and exec would keep that.
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(signum, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)

@@ -52,7 +52,7 @@ def read_file(path: str, fd: int, reserve: Callable[[int], None]) -> str:
         raise
     except OSError as error:
         return f"{path} cannot be read ({error.strerror or error})"
-    except Exception as error:  # zipfile has a different one for nearly every damaged field
+    except Exception as error:  # zipfile raises a different error for nearly every damaged field.
         return f"{path} is damaged ({str(error) or 'it is cut short'})"
     return ""
 
@@ -104,7 +104,8 @@ def _for_torch(step: int, skeleton: bytes, entries: list[Entry]) -> Iterator[byt
     for opcode, argument, at in pickletools.genops(skeleton):
         assert at is not None
         if opcode.name == "BINPERSID":
-            memo = struct.pack("<I", 2**22 + number)  # beyond those of the skeleton
+            # A memo index above any that the skeleton uses.
+            memo = struct.pack("<I", 2**22 + number)
             rebuilt = (
                 b"j" + memo if number in seen else _rebuild(number, entries[number]) + b"r" + memo
             )

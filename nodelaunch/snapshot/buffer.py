@@ -25,11 +25,11 @@ class Buffer:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._pinned_for = ""  # a GPU
+        self._pinned_for = ""  # The GPU for which the memory is pinned, if it is.
         self._has_tried_pinning = False
         self._table = b""
         self._entries: list[Entry] = []
-        self._views: list[torch.Tensor] = []  # of those
+        self._views: list[torch.Tensor] = []  # One for each entry.
 
     @torch.inference_mode(False)
     def as_bytes(self) -> torch.Tensor:
@@ -45,7 +45,7 @@ class Buffer:
     def write(self, packed: Packed) -> None:
         """A GPU's tensors are copied on its current stream, behind the work that changes them."""
         gpus = self._prepare(packed.header)
-        if gpus and not self._has_tried_pinning:  # without it the copy is slower, and still right
+        if gpus and not self._has_tried_pinning:  # Unpinned, the copy is slower but still right.
             self._has_tried_pinning, whole = True, self._bytes
             if call_runtime(gpus[0], "cudaHostRegister", whole.data_ptr(), len(whole), 1):
                 self._pinned_for = gpus[0]

@@ -20,7 +20,7 @@ from nodelaunch.snapshot.layout import Packed
 from nodelaunch.system import channel
 
 _SLOW = 60.0  # seconds after which a wait in load() is explained
-_MOST_OFFERED = 16  # steps of a folder, so that the list fits in one message
+_MOST_OFFERED = 16  # Only so many of a folder's steps are offered, to fit in one message.
 
 
 def _warn(text: str) -> None:
@@ -35,7 +35,8 @@ class Client:
         self._welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
         self._buffers: dict[int, Buffer] = {}
         self._is_saving = False
-        self._must_check_values = True  # for what a load from disk would refuse
+        # The first save checks that a load from disk would accept it.
+        self._must_check_values = True
 
     # Saving
 

@@ -30,7 +30,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 class FolderLock(NamedTuple):
     folder: str
-    id: str  # of the folder, by which nodes can tell whether they share it
+    id: str  # Random, and stored in the folder, so nodes can tell whether they share it.
     lock: int  # a descriptor. The job holds the folder until this is closed
 
 
@@ -227,7 +227,8 @@ class SnapshotFolders:
         self.run = identify_run(spec, task)
         self.source = find_source(spec.resume_from, self.run) if spec.resume_from else ""
         self.is_own = not spec.snapshot_dir
-        self.is_lasting = bool(spec.snapshot_dir or job_folder)  # it is written as the job runs
+        # True if snapshots are written while the job runs.
+        self.is_lasting = bool(spec.snapshot_dir or job_folder)
         self.path = self.job = ""  # until `settle`
         self._environ, self._job_folder = environ, job_folder
         self._base = os.path.abspath(spec.snapshot_dir) if spec.snapshot_dir else ""
@@ -250,7 +251,8 @@ class SnapshotFolders:
             return
         self.job = self.job or f"{job_number:x}"
         parent = self._job_folder
-        if not (parent and os.access(parent, os.W_OK)):  # not every host of `run` need have it
+        # Some hosts of `run` may lack the job's folder.
+        if not (parent and os.access(parent, os.W_OK)):
             name = plain_name(os.path.basename(self.run.script))
             parent = f"{self._home()}/{name}-{job_number:x}"
         self.path = os.path.join(parent, "snapshots", *self.run._replace(task="").subfolders)

@@ -50,7 +50,7 @@ def devices_for(saved: Collection[str]) -> dict[str, str]:
 
 
 def move_gpus(saved: Sequence[int], present: int, given: Sequence[int], count: int) -> list[int]:
-    if len(given) > 1:  # under --gpus_per_rank, each keeps its place among the rank's own
+    if len(given) > 1:  # Under --gpus_per_rank, a tensor keeps its place among the rank's GPUs.
         return [given[index % len(given)] for index in saved]
     if present in saved and max(saved) < count:
         return list(saved)
@@ -74,7 +74,7 @@ def has_aborted_collective() -> bool:
     if not (has_group() and torch.cuda.is_initialized()):  # type: ignore[no-untyped-call]
         return False
     for group in list(dist.distributed_c10d._world.pg_map):
-        with contextlib.suppress(RuntimeError, AttributeError):  # it is not NCCL's
+        with contextlib.suppress(RuntimeError, AttributeError):  # The group's backend is not NCCL.
             backend: Any = group._get_backend(torch.device("cuda"))
             if backend.get_error().name != "SUCCESS":
                 return True
@@ -88,7 +88,7 @@ def call_runtime(gpu: str, function: str, *arguments: int) -> bool:
     codes: list[int] = []
 
     def call() -> None:
-        torch.cuda.set_device(gpu)  # or it would make a context on the first GPU
+        torch.cuda.set_device(gpu)  # Otherwise the call would make a context on the first GPU.
         runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
         codes.append(int(getattr(runtime, function)(*arguments)))
 

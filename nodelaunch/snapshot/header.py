@@ -13,7 +13,8 @@ import os
 import struct
 from typing import NamedTuple
 
-PREFIX = struct.Struct("<QQQ?")  # where the table begins, its size, the skeleton's, if from disk
+# The table's offset and size, the skeleton's size, and `is_from_disk`.
+PREFIX = struct.Struct("<QQQ?")
 ALIGNMENT = 64
 
 
@@ -42,7 +43,8 @@ class Header(NamedTuple):
         return list(map(Entry._make, json.loads(self.table)))
 
     def write(self, fd: int) -> None:
-        with open(f"/proc/self/fd/{fd}", "r+b") as file:  # so that the offset is ours alone
+        # Opened anew, as `fd` shares its file offset with other processes.
+        with open(f"/proc/self/fd/{fd}", "r+b") as file:
             file.write(
                 PREFIX.pack(self.start, len(self.table), len(self.skeleton), self.is_from_disk)
             )

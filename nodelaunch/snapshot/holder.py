@@ -29,8 +29,8 @@ from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.tree import nameless_file
 from nodelaunch.wording import amount
 
-_PATIENCE = 10.0  # of a save, for the other ranks to finish the one before
-_EXPLAIN_AFTER = 2.0  # a write that the job waits for
+_PATIENCE = 10.0  # Seconds that a save waits for the other ranks to finish the one before.
+_EXPLAIN_AFTER = 2.0  # Seconds after which the user is told that the job waits for a write.
 _STANDBYS_GO_WITHIN = 2.0
 _PAGE = 1 << 16
 
@@ -58,11 +58,14 @@ class SnapshotHolder:
         self._askers: dict[int, socket.socket] = {}
         self._timers: dict[int, Timer] = {}
         self._lines: set[socket.socket] = set()
-        self._impatient_at: m.Copy | None = None  # the complete one when a save last gave up
+        # The newest complete copy when a save last stopped waiting for other ranks.
+        self._impatient_at: m.Copy | None = None
         self._pruned, self._said = 0, set[str]()
-        self._own_writes: dict[m.Copy, str] = {}  # with no coordinator; each with its problem
+        # Writes made with no coordinator, each with its problem.
+        self._own_writes: dict[m.Copy, str] = {}
         self._standbys = standbys
-        self._soon_free = 0.0, 0.0  # bytes, once the standbys have gone; and by when they have
+        # The bytes that will be free once the standbys have gone, and by when.
+        self._soon_free = 0.0, 0.0
         standbys.leave_room_for(self._promised_memory)
 
     def begin_attempt(
@@ -97,7 +100,8 @@ class SnapshotHolder:
         elif command.serial > self._pruned:
             self._pruned, keep = command.serial, self._job.spec.snapshot_keep
             order = m.PruneOrder(self._folders.path, command.copy, command.used_by, keep)
-            self._writer.submit(order, lambda _: None)  # the next one will try again
+            # If this fails, the next pruning tries again.
+            self._writer.submit(order, lambda _: None)
         self._act()
 
     def hurry(self) -> None:
@@ -113,7 +117,7 @@ class SnapshotHolder:
                 request = self._decoder.decode(line.recv(1 << 20))
             except BlockingIOError:
                 return
-            except (OSError, ValueError):  # its end, too
+            except (OSError, ValueError):  # ValueError also stands for the end of the stream.
                 self._close(line)
                 return
             match request:
@@ -174,7 +178,7 @@ class SnapshotHolder:
                     self._send(item)
 
     def _answer(self, line: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
-        with contextlib.suppress(OSError):  # it has died
+        with contextlib.suppress(OSError):  # The rank has died.
             socket.send_fds(line, [encode(message)], fds)
 
     def _close(self, line: socket.socket) -> None:
@@ -198,7 +202,8 @@ class SnapshotHolder:
     def _reserve(self, request: m.Reserve) -> str:
         """For all of the rank's slots and for a load, so that what will not fit fails at once."""
         local_rank, size, loaded_size = request
-        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE  # the skeleton varies
+        # A margin, as the skeleton's size varies from step to step.
+        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE
         fds = [self._fds[slot] for slot in self._slots.slots[local_rank]]
         self._loaded_sizes.pop(local_rank, None)
         needed = sum(max(size - os.fstat(fd).st_size, 0) for fd in fds) + loaded_size
@@ -247,7 +252,7 @@ class SnapshotHolder:
     def _write(self, task: Task) -> None:
         folders, write = self._folders, task.write
         held = [slot for slot in task.slots.values() if slot]
-        if not (held or write.is_urgent):  # as on a node that has been dropped
+        if not (held or write.is_urgent):  # A dropped node may have reused the slot.
             self._on_written(task, Result("it is no longer in memory"))
             return
         order = m.WriteOrder(
@@ -304,7 +309,8 @@ class SnapshotHolder:
         since its last word is whole only if each of them writes it: `with_unconfirmed`.
         """
         world = self._world
-        is_writer = world.node_rank in (0, 1, world.nodes - 1)  # in case the first ones are lost
+        # Three nodes write replicated state, in case some of them are lost.
+        is_writer = world.node_rank in (0, 1, world.nodes - 1)
         for copy in self._slots.unwritten(with_unconfirmed):
             if (copy.world or is_writer) and copy not in self._own_writes:
                 self._own_writes[copy] = "its write was not waited for"

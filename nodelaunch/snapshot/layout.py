@@ -48,7 +48,7 @@ class Packed:
         class Pickler(pickle.Pickler):
             persistent_id = staticmethod(number_of)
 
-        Pickler(skeleton := io.BytesIO(), protocol=2).dump(state)  # as torch.load wants it
+        Pickler(skeleton := io.BytesIO(), protocol=2).dump(state)  # torch.load needs protocol 2.
         start, table, self.host_size = _lay_out(tuple(forms))
         self.header = Header(start, table, skeleton.getvalue())
         self.size = self.header.end
@@ -61,7 +61,7 @@ class Packed:
             unpickle_safely(self.header.skeleton, self.tensors)
         except pickle.UnpicklingError as error:
             return _explain(error)
-        except Exception:  # this is only a rehearsal, and must not fail the save
+        except Exception:  # This is only a check, and must not fail the save.
             return ""
         return ""
 
@@ -75,7 +75,7 @@ def _refuse_shards(value: Any) -> None:
         raise ValueError("this state has a sharded DTensor, so it is not replicated=True")
 
 
-@functools.lru_cache(maxsize=1)  # it is mostly that of the last step
+@functools.lru_cache(maxsize=1)  # A step's tensors mostly have the forms of the last step's.
 def _lay_out(forms: Sequence[Form]) -> tuple[int, bytes, int]:
     """Where the table begins, the table, and the size of the tensors that are on the CPU."""
     entries, offset = [], ALIGNMENT

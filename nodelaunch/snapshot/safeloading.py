@@ -18,7 +18,8 @@ def unpickle_safely(skeleton: bytes, tensors: Sequence[torch.Tensor]) -> Any:
     unpickler = kind(io.BytesIO(skeleton), encoding="utf-8")
     if b"cnumpy" not in skeleton or torch.torch_version.TorchVersion(torch.__version__) < "2.6":
         return unpickler.load()
-    allowed = torch.serialization.get_safe_globals()  # the context would take these away too
+    # The script's own are left out below, as the context would remove them when it ends.
+    allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([each for each in _of_numpy() if each not in allowed]):
         return unpickler.load()
 

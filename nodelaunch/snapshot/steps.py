@@ -22,7 +22,7 @@ def list_steps(folder: str) -> list[Stored]:
     """`folder` may also be a single step."""
     parent, name = os.path.split(folder)
     if re.fullmatch(STEP_NAME, name):
-        os.stat(folder)  # for its error
+        os.stat(folder)  # Raises the right error for a step that is missing.
         names, folder = [name], parent
     else:
         names = os.listdir(folder)
@@ -65,7 +65,7 @@ def _read_step(folder: str, name: str) -> Stored | None:
         files = "\n".join(os.listdir(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except OSError:  # why_incomplete will say so
+    except OSError:  # why_incomplete() reports that the step cannot be read.
         files = ""
     worlds = re.findall(r"(?m)^rank-\d+-of-(\d+)\.pt$", files)
     return Stored(copy._replace(world=int(worlds[0]) if worlds else 0), None, True, copy.origin)

@@ -26,7 +26,7 @@ from nodelaunch.system.spawn import own_python, spawn
 from nodelaunch.system.tree import nameless_file, send_signal
 from nodelaunch.wording import describe_exit
 
-_STUCK_AFTER = 120.0  # an fsync of many gigabytes shows no progress either
+_STUCK_AFTER = 120.0  # Seconds with no I/O. It is long, as an fsync of many gigabytes shows none.
 
 
 class Result(NamedTuple):
@@ -66,7 +66,7 @@ class SnapshotWriter:
                 return
             if (done := read_text(f"/proc/{helper.pid}/io")) != seen:
                 runtime.loop.after(_STUCK_AFTER, lambda: check(done))
-            else:  # it may be long in dying, but it will write no more
+            else:  # The helper may take long to die, but will write no more.
                 send_signal(helper, signal.SIGKILL)
                 self._end(job, Result("its file system does not answer"))
 

@@ -104,7 +104,7 @@ def agent_spec(spec: RunSpec, hosts: Sequence[Host], visible: Mapping[str, Seque
     """What all agents have in common. Each adds its --node_rank, and the driver the master."""
     agent = spec.narrow(Spec).replace(standalone=None, no_defaults=None)
     if spec.nnodes and not spec.recovers:
-        agent = agent.replace(nnodes=None)  # it has only picked the hosts
+        agent = agent.replace(nnodes=None)  # The driver has used --nnodes to pick the hosts.
     if is_open_to_others(spec, len(hosts)) and not spec.no_ssh:
         # A short outage must not end a long run.
         conf = {"read_timeout": f"{spec.lost_timeout:g}", **(spec.rdzv_conf or {})}

@@ -90,7 +90,7 @@ def _divide(cores: Share, ranks: int) -> list[Share]:
     if (each := len(nodes) // ranks) > 1:
         return [sum(nodes[rank * each : (rank + 1) * each], ()) for rank in range(ranks)]
     seats = [0] * len(nodes)
-    for _ in range(ranks):  # each goes where it makes the smallest share largest
+    for _ in range(ranks):  # Each rank goes to the NUMA node where it gets the most cores.
         seats[max(range(len(nodes)), key=lambda n: len(nodes[n]) / (seats[n] + 1))] += 1
     taken = [(node, count) for node, count in zip(nodes, seats, strict=True) if count]
     size = min(len(node) // count for node, count in taken)  # the slowest rank sets the pace

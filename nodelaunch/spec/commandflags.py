@@ -266,7 +266,7 @@ class StopFlags(JobFlags):
     all = _flags.switch("All of your nodelaunch jobs.")
 
     def takes_default(self, name: str) -> bool:
-        return name != "all"  # it would turn the stop of one job into that of all
+        return name != "all"  # A default --all would turn the stop of one job into that of all.
 
 
 class LogsFlags(JobFlags):
@@ -290,7 +290,8 @@ class LogsFlags(JobFlags):
     )
 
     def takes_default(self, name: str) -> bool:
-        return name != "host"  # that is meant for `run`, where it names all of a job's hosts
+        # A default --host is meant for `run`, where it names all of a job's hosts.
+        return name != "host"
 
 
 class ReportFlags(Options):

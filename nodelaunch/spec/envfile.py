@@ -61,7 +61,7 @@ def _setting(name: str, quote: str, text: str) -> Setting:
             if quote == "'":
                 return Setting(name, inside)
             return Setting(name, inside.replace('\\"', '"'), "$")
-        text = quote + text  # the quotes are a part of it
+        text = quote + text  # The quotes are part of the value.
     return Setting(name, re.split(r"[ \t]#", text)[0].rstrip(), "~$")
 
 

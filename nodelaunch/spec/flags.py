@@ -16,7 +16,9 @@ from nodelaunch.spec.values import (
 )
 
 LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
-BUSY_FACTOR = 15  # on the least of --hang_timeout auto, while the ranks start up or use a CPU
+# The shortest timeout of --hang_timeout auto is this many times longer while ranks start up or use
+# a CPU.
+BUSY_FACTOR = 15
 
 _world = Group("Ranks and nodes")
 _program = Group("The program")
@@ -485,7 +487,8 @@ class Spec(Options):
         or names its files, must not.
         """
         of_layout = (group.title for group in (_world, _placement, _rendezvous))
-        option = cls.declared().get(name)  # or it is of `run` or `submit`, and so about hosts
+        # None for a flag of `run` or `submit`, which is about hosts.
+        option = cls.declared().get(name)
         return bool(option and option.group not in of_layout and not name.startswith(_OF_ONE_JOB))
 
     def check(self) -> None:

@@ -68,8 +68,9 @@ def expand_counts(text: str) -> list[int]:
 class Host(NamedTuple):
     name: str
     user: str | None = None
-    slots: int | None = None  # None: ask it for its GPUs
-    mentions: int = 1  # as in $PBS_NODEFILE; the count for a host that has no GPU
+    slots: int | None = None  # None if the host must be asked how many GPUs it has.
+    # How often the file names the host, as $PBS_NODEFILE does once for each slot.
+    mentions: int = 1
     only: tuple[str, ...] = ()  # devices, from the filters
     without: tuple[str, ...] = ()
 

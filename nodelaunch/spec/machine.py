@@ -13,7 +13,8 @@ from nodelaunch.errors import LaunchError
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 HIP = "HIP_VISIBLE_DEVICES"
-ROCR = "ROCR_VISIBLE_DEVICES"  # the other two index into it, so it is never changed
+# AMD's other two variables index into this one, so we never change it.
+ROCR = "ROCR_VISIBLE_DEVICES"
 
 
 class Cpu(NamedTuple):
@@ -36,7 +37,7 @@ class MemoryNode(NamedTuple):
 
 class Topology(NamedTuple):
     cpus: tuple[Cpu, ...]  # only those that we may use
-    nodes: tuple[MemoryNode, ...]  # without the GPUs' own
+    nodes: tuple[MemoryNode, ...]  # Without the NUMA nodes that are GPU memory.
 
 
 class Gpu(NamedTuple):
@@ -54,7 +55,7 @@ class Numactl(NamedTuple):
 class Allocation(NamedTuple):
     """The hosts that PBS or LSF has given the job, once for each of their slots."""
 
-    variable: str = ""  # that names them
+    variable: str = ""  # The variable that lists the visible GPUs.
     slots: tuple[str, ...] = ()
 
 
@@ -66,7 +67,7 @@ class Machine(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
     topology: Topology | None = None  # read only when ranks are to be bound
     numactl: Numactl = Numactl()
-    uneven_gpus: bool = False  # among the nodes of its Slurm job, which then needs a rendezvous
+    uneven_gpus: bool = False  # True if the nodes of this Slurm job have different numbers of GPUs.
     allocation: Allocation = Allocation()
     cpu_quota: int | None = None  # the CPUs' worth of time that a cgroup allows, where that is less
     torch: str = ""  # its version, for the ranks' interpreter; empty if none was found

@@ -159,10 +159,10 @@ class RankPlan(NamedTuple):
     binding: Binding | None
     numactl: str | None  # without it, the affinity call applies the binding
     folder: str  # for its logs and error.json; empty if there is none
-    state_file: str  # the start of the names of its private files; likewise
+    state_file: str  # The prefix of its files in the state folder; empty if there is none.
     routes: tuple[Route, Route]
     wrapper: tuple[str, ...] = ()
-    is_run_by_wrapper: bool = False  # as a script, in the wrapper's own interpreter
+    is_run_by_wrapper: bool = False  # True if the wrapper runs the script in its own interpreter.
 
     @property
     def argv(self) -> tuple[str, ...]:
@@ -190,7 +190,7 @@ class AttemptInfo(NamedTuple):
     log_folder: str | None = None
     stamp: str = ""  # the time, for file names
     number: int = 0
-    restarts: int = 0  # fewer, where the nodes have changed: that is no restart
+    restarts: int = 0  # It can be below `number`, as a change of nodes is no restart.
     has_job_folder: bool = False
 
 
@@ -339,7 +339,7 @@ def _bindings(
         raise LaunchError("KMP_AFFINITY would override the binding; unset it, or drop the binding")
     assert machine.topology
     if _has_own_gpus(world) and len(sharing) > 1:
-        devices = {}  # the other tasks' GPUs are hidden, and all must arrive at one division
+        devices = {}  # Other tasks' GPUs are hidden, and every task must divide the cores alike.
     near = [_near(devices.get(local, ()), machine) for local in sharing]
     bindings = dict(zip(sharing, bind_ranks(spec, machine.topology, near), strict=True))
     far = [

@@ -15,7 +15,7 @@ BUILT_IN = ("static", "c10d")  # the store lives in one of our agents
 _PORTS = {"c10d": 29400, "etcd-v2": 2379}
 _OURS = {"join_timeout", "timeout", "last_call_timeout", "read_timeout", "is_host"}
 _OURS |= {"keep_alive_interval", "keep_alive_max_attempt", "store_type"}
-_BEATS_A_SECOND = 1000  # of a whole job; a TCPStore serves some 20,000 calls a second
+_BEATS_A_SECOND = 1000  # The most for a whole job. A TCPStore serves some 20,000 calls a second.
 _SUBMITTED_PATIENCE = 120.0
 
 
@@ -43,7 +43,7 @@ class StoreSpec(NamedTuple):
     port: int
     is_host: bool | None  # None: if the endpoint's address is ours
     conf: dict[str, str]
-    folder: str  # in a submitted job: it outlives every node, so coordinators are elected there
+    folder: str  # A submitted job's folder. It outlives every node, so elections are held there.
 
     @property
     def is_on_a_node(self) -> bool:
@@ -91,7 +91,7 @@ def through_store(spec: Spec, world: World, store: StoreSpec, step_nodes: int) -
     timeout = 4 * found.lost_after if store.ends_with_its_node else found.join_timeout
     is_set = "keep_alive_max_attempt" in store.conf
     patience = found.lost_after * (1 if is_set else 2)
-    if store.folder:  # with no spares, Slurm ends or requeues the job, and must be the first to act
+    if store.folder:  # Without spares, Slurm ends or requeues the job, so let Slurm notice first.
         patience = _SUBMITTED_PATIENCE if step_nodes > found.min_nodes else found.join_timeout
     return found._replace(
         required_node_timeout=patience,

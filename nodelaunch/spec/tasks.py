@@ -40,7 +40,8 @@ class Task(NamedTuple):
     local_size: int = 1  # 0 where the starter does not say
     own_gpus: bool = False  # the starter has narrowed this task's GPUs to its share
     own_cpus: bool = False
-    is_started: bool = True  # by a launcher; otherwise all of a container's processes look so
+    # False in a container whose variables every process has, whether launched or not.
+    is_started: bool = True
 
     def describe(self) -> str:
         return f"task {self.rank} of {self.size} by {self.source}"
@@ -168,7 +169,7 @@ def slurm_components(environ: Mapping[str, str]) -> list[str]:
     names: list[str] = []
     for number in itertools.count():
         if (variable := f"SLURM_JOB_NODELIST_HET_GROUP_{number}") not in environ:
-            variable = variable.replace("HET", "PACK")  # which is all that a bare srun sets
+            variable = variable.replace("HET", "PACK")  # A bare srun sets only the older name.
         if variable not in environ:
             break
         names += read_variable(environ, variable, expand_nodes)
@@ -256,7 +257,7 @@ def _compute_hosts(mpi: _Mpi, machine: Machine) -> list[str]:
         each = environ.get(mpi.local_size[0], "")
         tasks = len(set(slots)) * (int(each) if each.isdecimal() else 1)
         if environ.get(mpi.size[0]) != str(tasks):
-            del slots[0]  # a launch node, which runs the script and no task
+            del slots[0]  # The first slot is a launch node, which runs the script and no task.
     if not slots and environ.get("SLURM_JOB_NODELIST"):
         slots = read_variable(environ, "SLURM_JOB_NODELIST", expand_nodes)
     if not slots and "SM_HOSTS" in environ:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 # A batch script or a detached run sets these for its agents.
-RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"  # where each leaves its result
+RESULT_FOLDER = "NODELAUNCH_RESULT_FOLDER"  # Where each agent leaves its result.
 JOB_FOLDER = "NODELAUNCH_JOB_FOLDER"  # for the job record and, with no --log_dir, the ranks' logs
 JOB_IDENTITY = "NODELAUNCH_JOB"  # the job's id, a space, and its name
 # Only a batch script sets these.

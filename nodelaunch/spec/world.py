@@ -96,7 +96,7 @@ class World(NamedTuple):
     gpus_per_rank: int = 1
     device_ids: tuple[str, ...] | None = None  # as --world_info names them
     task: Task | None = None  # set when each of the node's ranks has an agent of its own
-    has_rendezvous: bool = False  # the rest is then provisional, until a rendezvous settles it
+    has_rendezvous: bool = False  # If True, the other fields are provisional.
     origin: str = ""  # how the world was worked out, when the flags did not say
     warnings: tuple[str, ...] = ()
 

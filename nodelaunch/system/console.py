@@ -37,7 +37,7 @@ class Console:
         self._loop, self._secrets = loop, secrets
         self._level = LOG_LEVELS.index(level)
         self.out, self.err = screens
-        self._last_words = b""  # the errors that nothing else of ours has followed
+        self._last_words = b""  # Our latest errors, unless we have printed something since.
 
     @property
     def screens(self) -> tuple[Screen, Screen]:

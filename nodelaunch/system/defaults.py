@@ -22,7 +22,8 @@ T = TypeVar("T", bound=Options)
 _NAMES_OUR_TABLE = (
     r"""(?m)^[^#\n]*?(tool\W+|^\[)nodelaunch|^[ \t]*["']?nodelaunch["']?\s*(\.|=\s*\{)"""
 )
-_PATHS = ("DIR", "FILE", "PATH", "IMAGE", "FROM")  # as the flags' help calls their values
+# The metavars of the flags whose values are paths.
+_PATHS = ("DIR", "FILE", "PATH", "IMAGE", "FROM")
 
 
 def apply_defaults(
@@ -94,7 +95,7 @@ def _check_owner(path: str) -> None:
 def expand_home(options: T) -> T:
     """A shell leaves the ~ of --log_dir=~/logs alone, and a job file has no shell."""
 
-    def expand(text: str) -> str:  # each side of FROM:TO too
+    def expand(text: str) -> str:  # It also expands each side of FROM:TO.
         return ":".join(map(os.path.expanduser, text.split(":")))
 
     declared, given = options.declared(), {**options.given}

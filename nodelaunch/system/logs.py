@@ -18,7 +18,7 @@ from nodelaunch.system.signals import Signals
 from nodelaunch.wording import quoted
 
 T = TypeVar("T")
-_BACKLOG = 8 << 20  # beyond this, the ranks wait for a disk that moves
+_BACKLOG = 8 << 20  # With more bytes than this queued, ranks wait for the disk, unless it is stuck.
 _FROZEN_AFTER = 10.0
 _LAST_WAIT = 30.0
 

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 READABLE = select.EPOLLIN
 WRITABLE = select.EPOLLOUT
-HANG_UP = 0  # epoll always reports it, so a descriptor can be watched for nothing else
+HANG_UP = 0  # The mask to watch for a hang-up alone, which epoll always reports.
 T = TypeVar("T")
 
 
@@ -76,7 +76,7 @@ class Loop:
             arrived = os.read(reader, 4096)
             # Children last: a signal that was sent to them and to us is why they died.
             for signum in arrived.replace(bytes([signal.SIGCHLD]), b""):
-                if signum in wanted:  # Python writes any that it has a handler for
+                if signum in wanted:  # Python writes the number of every signal that has a handler.
                     handler(signum)
             if signal.SIGCHLD in arrived:
                 handler(signal.SIGCHLD)
@@ -115,7 +115,7 @@ class Disk:
 
     def __init__(self, loop: Loop) -> None:
         self.pending = 0
-        self.moved_at = 0.0  # when a write last ended, or began after a rest
+        self.moved_at = 0.0  # When a write last ended, or began on an empty queue.
         self._loop = loop
         self._todo: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]] | None = None
         self._done: deque[Callable[[], object]] = deque()

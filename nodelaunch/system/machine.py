@@ -89,7 +89,8 @@ def _ask_driver(root: str, environ: Mapping[str, str]) -> tuple[Gpu, ...]:
     if not has_driver or any(map(_is_device_file, list_folder(f"{root}/dev"))):
         return ()
     listed = re.findall(r"(?m)^GPU \d+: .*\(UUID: (\S+)\)", ask(["nvidia-smi", "-L"], environ).out)
-    return _nvidia(root) or tuple(map(Gpu, listed))  # asking makes the files, where it may
+    # nvidia-smi creates missing device files, if it is allowed to.
+    return _nvidia(root) or tuple(map(Gpu, listed))
 
 
 def _is_device_file(name: str) -> bool:

@@ -38,7 +38,7 @@ def read_cpu_quota(root: str = "") -> int | None:
 
 
 class Memory(NamedTuple):
-    oom_kills: int | None  # so far; None where they cannot be read
+    oom_kills: int | None  # A running count; None if it cannot be read.
     counter: str  # the file that counts them
     limit: int | None  # of our cgroup
     shm_free: int

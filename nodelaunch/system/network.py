@@ -121,7 +121,8 @@ class PortClaim:
     def _take(self, port: int) -> str:
         """Claim the port, or say why not."""
         if self._lock and self._lock.getsockname() == f"\0nodelaunch-port-{port}".encode():
-            return "is in use" if is_taken(port) else ""  # a forked helper may share our lock
+            # The lock may be our own, held by a forked helper.
+            return "is in use" if is_taken(port) else ""
         self.release()
         # An abstract socket's name is a lock with the port's own scope, the network namespace,
         # and it goes when we do. Holding the port itself would get in the ranks' way.

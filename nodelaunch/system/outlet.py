@@ -109,7 +109,7 @@ class PipeOutlet(Outlet):
         self._has_reader, self._is_blocked = True, False
         try:
             loop.watch(self._fd, self._lose_reader, HANG_UP)
-        except PermissionError:  # as /dev/null
+        except PermissionError:  # epoll refuses plain files and /dev/null.
             self._has_reader = False
 
     def widen(self) -> None:

@@ -28,17 +28,17 @@ class Mark(NamedTuple):
 
 
 class Rank:
-    child: Process  # ours, which leads the rank's process group
-    wrapped: Wrapped | None = None  # where that child is a wrapper
+    child: Process  # The supervisor's child, which leads the rank's process group.
+    wrapped: Wrapped | None = None  # Set if that child is a --wrap command, and not the rank.
 
     def __init__(self, plan: RankPlan, out: Stream, err: Stream) -> None:
         self.plan = plan
         self.streams = (out, err)
         self.end: RankEnd | None = None
         self.sent: set[int] = set()  # the signals that we sent to stop it
-        self.saved_at = 0.0  # a snapshot
+        self.saved_at = 0.0  # When the rank last saved a snapshot.
         self._waited_for_disk_at = 0.0
-        self.saves: list[Mark] = []  # the first and the last
+        self.saves: list[Mark] = []  # Its first and its latest save.
 
     @property
     def process(self) -> Process:
@@ -187,9 +187,9 @@ class Outcome(NamedTuple):
     ended: float
     attempt: int
     first_output: float = 0.0  # when a rank first printed; 0 if none did
-    last_progress: float = 0.0  # the last output or heartbeat before the stop; likewise
-    noticed: float = 0.0  # when the supervisor knew that it must end
-    failed: float = 0.0  # when it stopped being of use, as far as this node has seen
+    last_progress: float = 0.0  # The last output or heartbeat before the stop; 0 if none.
+    noticed: float = 0.0  # When the supervisor knew that the attempt must end.
+    failed: float = 0.0  # When the attempt stopped doing useful work, as this node saw it.
 
     @property
     def status(self) -> int:

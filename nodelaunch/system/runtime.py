@@ -78,11 +78,13 @@ def run_guarded(supervise: Callable[[int], int], signals: Collection[int]) -> in
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, children would leave no status
     become_subreaper()
-    bystanders = child_pids(os.getpid())  # from a shell that ran: tee & exec nodelaunch
+    # Children that we inherit from a shell that ran `tee & exec nodelaunch`.
+    bystanders = child_pids(os.getpid())
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     verdict, teller = os.pipe()
     watched = {*signals, signal.SIGCHLD}
-    signal.pthread_sigmask(signal.SIG_BLOCK, watched)  # until each side has its handlers
+    # Blocked until both processes have set their handlers.
+    signal.pthread_sigmask(signal.SIG_BLOCK, watched)
     pid = os.fork()
     if pid == 0:
         os.close(writer)
@@ -108,7 +110,7 @@ def run_guarded(supervise: Callable[[int], int], signals: Collection[int]) -> in
         relay(signum)
         if signum == signal.SIGTSTP:
             _suspend()
-            relay(signal.SIGCONT)  # also where the kernel declined to stop us
+            relay(signal.SIGCONT)  # The ranks go on even if the kernel did not stop this process.
 
     def on_verdict() -> None:
         # With a thread stuck in a frozen file system, the supervisor could never be reaped.

@@ -59,7 +59,8 @@ def fork(child: Callable[[], int], stdio: Stdio) -> int:
             _become_child(child, stdio, parent, restore)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    with contextlib.suppress(OSError):  # both sides do it, as either may run first
+    # Parent and child both set the group, as either may run first.
+    with contextlib.suppress(OSError):
         os.setpgid(pid, pid)
     return pid
 

@@ -25,17 +25,17 @@ class LiveRank(NamedTuple):
     rank: int
     pid: int
     started: int
-    state_file: str  # the start of the names of its files here
+    state_file: str  # The prefix of the rank's files in the state folder.
 
 
 class LiveJob(NamedTuple):
     id: str
     folder: str
     script: str
-    tag: int | None  # see kernel.tag_descendants
+    tag: int | None  # See tag_descendants in tree.py.
     launchers: tuple[Process, ...]  # the front, then the supervisor
     ranks: tuple[LiveRank, ...] = ()
-    record: str = ""  # the folder of its job record, if it is in the foreground and takes requests
+    record: str = ""  # For a job in the foreground, the folder of its job record and requests.
     has_peers: bool = False  # if so, the launcher can fetch the stacks of ranks on other hosts
 
     @property

@@ -48,7 +48,7 @@ class Stream:
         self._prefix = os.fsencode(route.prefix)
         self._unfinished = bytearray()
         self._spilled = b""  # an unfinished line that no file has taken
-        self._writes = 0  # that the disk has yet to answer
+        self._writes = 0  # How many writes to log files have not finished.
         self._idle = ECHO_IDLE if is_typed_at else IDLE
         self._timer: Timer | None = None
         self._on_first_output, self._on_lines = on_first_output, on_lines
@@ -58,7 +58,8 @@ class Stream:
         self._paused = self._closed = self._spilling = self._has_begun = False
         os.set_blocking(fd, False)
         loop.watch(fd, self._on_readable)
-        self.drain()  # what a standby has printed, which is no sign of the rank's progress
+        # Take what a standby has printed, which must not count as the rank's progress.
+        self.drain()
         self._has_begun = True
 
     @property
@@ -117,7 +118,7 @@ class Stream:
             data = os.read(self._fd, BLOCK)
         except BlockingIOError:
             return 0
-        except OSError:  # how a pty ends
+        except OSError:  # A pty's end shows as EIO.
             data = b""
         if not data:
             self.close()
@@ -156,7 +157,7 @@ class Stream:
 
     def _without_noise(self, data: bytes) -> bytes:
         """Torch's repeated warnings are relayed, but are no progress and none of the last words."""
-        if self._noisy_line:  # it was cut between two reads
+        if self._noisy_line:  # The line was cut between two reads.
             data = self._noisy_line + data
         said = without_noise(data)
         last_line = data[data.rfind(b"\n") + 1 :][:BLOCK]

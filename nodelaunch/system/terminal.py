@@ -23,10 +23,11 @@ class Screen:
         self.outlet = outlet
         self.is_terminal = is_terminal
         self._colours = is_terminal and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
-        self._open_by: object = None  # who has left a line unfinished
+        self._open_by: object = None  # The writer that has left a line unfinished.
         self._bar = b""  # that line, if it is a progress bar on a terminal
         self._bar_prefix = b""
-        self._cut_off: dict[object, bytes] = {}  # whose line was ended, or whose bar was erased
+        # By writer: an unfinished line that another writer has interrupted.
+        self._cut_off: dict[object, bytes] = {}
 
     def coloured(self, text: bytes, code: int) -> bytes:
         return b"\x1b[%dm%s\x1b[0m" % (code, text) if self._colours and text else text
@@ -67,7 +68,7 @@ class Screen:
         bar = self._cut_off.pop(writer)
         if bar:
             return data if _redraws(data) else bar + data
-        return data.removeprefix(b"\n")  # we have written that already
+        return data.removeprefix(b"\n")  # The interruption has already ended the line.
 
 
 def _redraws(data: bytes) -> bool:
@@ -99,7 +100,7 @@ def open_pty(size: Sequence[int] | None) -> tuple[int, int]:
     except OSError:
         return os.pipe()
     modes = termios.tcgetattr(writer)
-    modes[1] &= ~termios.OPOST  # the real terminal will do that
+    modes[1] &= ~termios.OPOST  # The user's real terminal translates line ends.
     termios.tcsetattr(writer, termios.TCSANOW, modes)
     if size:
         fcntl.ioctl(writer, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))

@@ -38,7 +38,7 @@ def become_subreaper() -> None:
 
 def die_with(parent: int, signum: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, signum)
-    if os.getppid() != parent:  # it died before the request was made
+    if os.getppid() != parent:  # The parent died before PDEATHSIG was set.
         os._exit(128 + signum)
 
 
@@ -154,5 +154,6 @@ class Tree:
             if time.monotonic() > deadline:
                 return self.members()
             self.signal_all(signal.SIGKILL)
-            self.await_change(0.1)  # one that was forked during the sweep sends no SIGCHLD
+            # Look again soon, as a process forked during the sweep was missed.
+            self.await_change(0.1)
         return []

@@ -14,7 +14,7 @@ from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.tree import send_signal
 from nodelaunch.wording import describe_exit, status_of
 
-_LOOK_EVERY = 0.02  # only a parent is told of an exit
+_LOOK_EVERY = 0.02  # The rank's exit must be polled for, as only its parent gets SIGCHLD.
 _WRAPPER_LAG = 0.5  # the time that a wrapper has to pass on how the rank has ended
 _FATAL_ERRORS = {
     b"Segmentation fault": signal.SIGSEGV,
@@ -78,7 +78,8 @@ class Wrapped:
             and words[at + 1 :] == arguments
             and os.path.basename(words[at]) == os.path.basename(program)
             and words[:at][-1:] != [self._plan.wrapper[-1]]
-            and words != command_line(os.getpid())  # our child, before its exec
+            # Until its exec, our child has our own command line.
+            and words != command_line(os.getpid())
         )
 
     def _look(self, pause: float) -> None:
@@ -97,7 +98,7 @@ class Wrapped:
         rank = read_process(self.rank.pid)
         if not rank or rank.identity != self.rank.identity:
             self._report_exit()
-        elif rank.parent == os.getpid():  # it has become our own child
+        elif rank.parent == os.getpid():  # The wrapper has exited, so the rank is now our child.
             self._runtime.tree.adopt(rank.pid, lambda code, _: self._end(code))
         if self._code == 0 and code:
             self._runtime.console.warning(f"{self._name} {describe_exit(code)}")
@@ -107,7 +108,8 @@ class Wrapped:
             self._end(code)
             if self._wrapper_code is None:
                 self._runtime.console.info(f"waiting for {self._name} to finish")
-        elif self._code is None:  # only the wrapper can tell, and strace -f waits for all of these
+        elif self._code is None:
+            # Only the wrapper knows the exit code, and `strace -f` waits for every descendant.
             for process in self._runtime.tree.members(without=[self.wrapper.pid]):
                 if process.group == self.wrapper.pid:
                     send_signal(process, signal.SIGTERM)

@@ -16,7 +16,7 @@ from nodelaunch.transport.messages import ClientSetup, Term
 from nodelaunch.transport.stores import EtcdStore, FolderStore, Store, TorchStore
 from nodelaunch.wording import endpoint
 
-_CALL_TIMEOUT = 3  # seconds; after it we connect anew, which TCP's own retries would put off
+_CALL_TIMEOUT = 3  # Seconds until a call is given up and we connect anew. TCP would take minutes.
 
 
 class Backend:
@@ -29,7 +29,8 @@ class Backend:
         self._local_addr, self._node_rank = local_addr, node_rank
         self._name = f"nodelaunch-{setup.run_id}"  # The start of our keys, apart from torchrun's.
         self._server: Any = None
-        self._handler: Any = None  # a registered one, whose store may go with it
+        # A registered rendezvous handler, kept so that its store stays open.
+        self._handler: Any = None
         self._shared: Any = None
         self.endpoint_address = ""  # numeric, once connected
 
@@ -87,7 +88,8 @@ class Backend:
         if (own := next(filter(is_own, resolve(spec.host)), "")) or spec.is_host:
             self._server = serve_tcp_store(spec.port)
             self.endpoint_address = own if self._server else ""
-            if spec.is_host and not self._server:  # otherwise another agent here was quicker
+            # Without is_host, a taken port only means that another agent here was quicker.
+            if spec.is_host and not self._server:
                 problem = f"port {spec.port} is in use; choose another for the rendezvous"
                 raise LaunchError(problem, LAUNCH_FAILED)
 
@@ -130,7 +132,7 @@ def serve_tcp_store(port: int) -> Any:
     # The server looks up each new peer's name, and serves nobody meanwhile: one lost DNS packet
     # would silence the job for 5 s. This process has no more use for DNS, once this is cached.
     own_name_addresses()
-    with contextlib.suppress(AttributeError):  # glibc has it
+    with contextlib.suppress(AttributeError):  # Only glibc has this function.
         ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files")
     return server
 

@@ -79,7 +79,7 @@ class CoordinatorMailbox:
                 store.set(f"{self._term}/to/{order.agent}", encode([order]))
                 personal = serial
                 continue
-            if kind is Heartbeat:  # what still holds has been repeated since the last one
+            if kind is Heartbeat:  # Orders that still hold were repeated since the last heartbeat.
                 since = next((old.serial for old in kept if type(old.command) is kind), 0)
                 kept = [old for old in kept if old.serial > since]
             kept = [*(old for old in kept if type(old.command) is not kind or kind is Alert), order]

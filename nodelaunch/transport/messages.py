@@ -59,13 +59,13 @@ class PlanAsked(NamedTuple):
     argv: Sequence[str]
     tokens: Sequence[str]
     coordinates: bool
-    owns_allocation: bool  # its srun has made one, which nobody else would release
+    owns_allocation: bool  # True if the driver's srun made the allocation, and so must release it.
     task: str = ""  # of the Slurm array that the driver runs in
 
 
 class Planned(NamedTuple):
     size: int
-    rows: Sequence[Any] = ()  # these two for a dry run
+    rows: Sequence[Any] = ()  # This field and the next are filled only in a dry run.
     ranks: Sequence[Any] = ()
     log_folder: str | None = None
 
@@ -124,8 +124,8 @@ class Released(NamedTuple):
 
 class Term(NamedTuple):
     number: int
-    agent: str = ""  # on whose node the coordinator runs
-    host: str = ""  # of a store that it serves itself
+    agent: str = ""  # The agent on whose node the coordinator runs.
+    host: str = ""  # If that node serves a store for this term, its address.
     port: int = 0
 
 
@@ -134,6 +134,6 @@ class Bulletin(NamedTuple):
 
     version: int = 0
     serial: int = 0  # of the latest order
-    personal: int = 0  # the same among those for one agent
+    personal: int = 0  # The serial of the latest order that was for a single agent.
     orders: Sequence[Any] = ()
-    end: str = ""  # "over" or "resigned", once no more will come
+    end: str = ""  # "over" or "resigned" once this term will send no more.

@@ -46,9 +46,9 @@ class StoreClient:
         self._agent, self._run_id, argv, self._rendezvous, self._store, self._requeues = setup
         self._spec, self._joined, self._tell = Spec.from_argv(argv), joined, tell
         self._backend = Backend(setup, self._spec.local_addr, joined.node_rank)
-        self._reports: tuple[Report, ...] = ()  # since it has joined
+        self._reports: tuple[Report, ...] = ()  # The agent's latest reports.
         self._changed = threading.Condition()
-        self._term, self._end = Term(0), ""  # and that term's end, as the bulletin gives it
+        self._term, self._end = Term(0), ""  # The present term, and how it has ended, if it has.
         self._heard_at = 0.0
         self._is_finished = self._has_started = self._has_exited = False
         self._keep_doing(self._elect)
@@ -90,7 +90,7 @@ class StoreClient:
 
     def _patience(self) -> float:
         beat, store = self._rendezvous.beat, self._store
-        if self._term.number:  # in time for the successor's first order to keep the ranks running
+        if self._term.number:  # The election must be over before the agents' leases run out.
             return max(self._rendezvous.lost_after - 3 * beat, 1.5 * beat)
         # A coordinator on the store's own node is one node less to depend on.
         return 0 if store.is_host or self._backend.may_serve or not store.is_on_a_node else 2
@@ -155,7 +155,8 @@ class StoreClient:
         place = order.command.place if isinstance(order.command, Start) else None
         if place and place.nodes > 1 and not self._has_started:
             self._has_started = True
-            self._keep_doing(partial(self._check_gloo, place.master_addr))  # as DNS may be slow
+            # In a thread, as DNS may be slow.
+            self._keep_doing(partial(self._check_gloo, place.master_addr))
 
     def _check_gloo(self, master: str) -> None:
         own = self._backend.own_address()
@@ -170,7 +171,7 @@ class StoreClient:
                 try:
                     duty()
                     return
-                except Exception as error:  # each backend has its own kinds
+                except Exception as error:  # Each backend raises errors of its own kinds.
                     self._tell(news := self._explain(error))
                     if isinstance(news, Problem):
                         return
@@ -184,7 +185,8 @@ class StoreClient:
             return Problem(str(error), error.status)
         if isinstance(error, ImportError):
             return Problem(f"{error}; etcd needs: pip install python-etcd", USAGE)
-        if isinstance(error, TypeError | AttributeError | LookupError):  # waiting cannot help
+        # A wrong setting, so a retry cannot help.
+        if isinstance(error, TypeError | AttributeError | LookupError):
             return Problem(f"the rendezvous has failed: {error!r}", LAUNCH_FAILED)
         if isinstance(error, ConnectionRefusedError) and self._has_exited:
             return Released()
@@ -210,7 +212,7 @@ def main() -> None:
     os.dup2(2, 1)  # what torch prints is not a message
     inbox, outbox = Inbox(0, Decoder(messages)), queue.SimpleQueue[object]()
 
-    def write() -> None:  # a frozen supervisor must not hold up the coordinator
+    def write() -> None:  # In a thread, so that a frozen supervisor cannot hold up the coordinator.
         with open(line, "wb") as out:
             while True:
                 out.write(encode(outbox.get()) + b"\n")
@@ -219,14 +221,15 @@ def main() -> None:
     threading.Thread(target=write, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         setup: ClientSetup = inbox.receive()
-        if setup.store.backend:  # here, as its modules cannot be imported by two threads
+        # Imported before any thread starts, as torch cannot be imported by two at once.
+        if setup.store.backend:
             gc.disable()  # which saves a fifth of the import
             import torch.distributed.elastic.rendezvous  # noqa: F401
 
             gc.freeze()
             gc.enable()
         with contextlib.suppress(OSError):
-            os.nice(-10)  # where we may: busy ranks must not starve the heartbeat
+            os.nice(-10)  # Where that is allowed, so that busy ranks cannot starve the heartbeat.
         client = StoreClient(setup, inbox.receive().event, outbox.put)
         while True:
             client.post(inbox.receive())
@@ -249,7 +252,7 @@ class ElectedCoordinator:
         self._term, self._beat, self._tick_due = term, rendezvous.beat, 0.0
         self._mailbox = CoordinatorMailbox(term.number)
         self._serves_store = serves_store
-        self._exit: Exited | None = None  # of our own agent
+        self._exit: Exited | None = None  # Set once this node's agent has exited.
         earlier = (elections.get(f"summary/{n}") for n in reversed(range(1, term.number)))
         self._saved: Summary = decode(next(filter(None, earlier), encode(Summary())))
         last: Term = decode(elections.get(f"term/{term.number - 1}") or encode(Term(0)))
@@ -285,7 +288,7 @@ class ElectedCoordinator:
         if not may_act_on(self._unsent, partial(self._save, elections), successor):
             self.end = RESIGNED
             return
-        for decision in self._unsent:  # first, as the orders may make our agent exit
+        for decision in self._unsent:  # Before the orders, which may make this node's agent exit.
             if isinstance(decision, Notice | News):
                 tell(decision)
         self._unsent = [each for each in self._unsent if isinstance(each, Order | Summary)]
@@ -297,7 +300,7 @@ class ElectedCoordinator:
             end = RESIGNED
         if self._unsent or end:
             self._mailbox.send(store, (d for d in self._unsent if isinstance(d, Order)), end)
-        else:  # reading every slot of a large job must leave the store time for the agents
+        else:  # In a large job, pause between reads so that the store has time for the agents.
             time.sleep(max(store.poll, min(2 * (time.monotonic() - began), self._beat / 2)))
         self._unsent, self.end = [], end
 

@@ -69,7 +69,8 @@ class TorchStore(Store):
     def get_slots(self, group: str) -> list[bytes]:
         client = self._client
         for number in range(len(self._slots), client.add(self._prefix + group, 0)):
-            self.claim(f"{group}/{number + 1}", b"")  # its agent may have died before writing
+            # Close the gap that an agent leaves if it dies between taking a number and writing.
+            self.claim(f"{group}/{number + 1}", b"")
             self._slots.append(f"{self._prefix}{group}/{number + 1}")
         if self._slots and hasattr(client, "multi_get"):  # since torch 2.1
             values = client.multi_get(self._slots)
@@ -106,7 +107,8 @@ class EtcdStore(Store):
             client.write(self._folder, None, dir=True, ttl=_ETCD_TTL, prevExist=False)
 
     def get(self, key: str) -> bytes:
-        with contextlib.suppress(self._missing):  # quorum: a member may lag behind the leader
+        # Read from a quorum, as one etcd server may lag behind the leader.
+        with contextlib.suppress(self._missing):
             return str(self._client.read(f"{self._folder}/{key}", quorum=True).value).encode()
         return b""
 

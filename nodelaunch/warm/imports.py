@@ -39,7 +39,8 @@ class ImportLog:
             file.seek(self._offset)
             data = file.read()
         stream, whole = io.BytesIO(data), 0
-        with contextlib.suppress(EOFError, ValueError, TypeError):  # the last may be half written
+        # The last record may be half written.
+        with contextlib.suppress(EOFError, ValueError, TypeError):
             while whole < len(data):
                 self._take(marshal.load(stream))
                 whole = stream.tell()
@@ -120,7 +121,7 @@ class _Guess:
 
     def _read_import(self, module: str, names: Sequence[str]) -> Iterator[Step]:
         top = module.partition(".")[0]
-        if top == "unsloth":  # it must be imported before the libraries that it patches
+        if top == "unsloth":  # unsloth must be imported before the libraries that it patches.
             raise _Unforeseeable
         folder = next((f for f in (self._home, *sys.path) if _holds(f, top)), None)
         if is_known(module) and folder != self._home:

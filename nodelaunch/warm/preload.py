@@ -23,7 +23,7 @@ from nodelaunch.warm.standby import Line, Message, Standby
 _PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 _OF_A_PROCESS = ("LOCAL_RANK", "NODELAUNCH_RANK_STATE", "NODELAUNCH_DEVICES")
 _STUCK_AFTER = 5.0  # a fork takes milliseconds
-_MOST_REPLACEMENTS = 3  # in a row, with no fork between them
+_MOST_REPLACEMENTS = 3  # A server is given up after it has died so often with no fork in between.
 
 
 class _Unavailable(Exception):
@@ -35,7 +35,7 @@ class _Kind(NamedTuple):
 
     numactl: tuple[str, ...]
     command: tuple[str, ...]  # up to the script's name
-    cpus: tuple[int, ...]  # where they must be set before the imports
+    cpus: tuple[int, ...]  # The cores to bind to, if that must be done before the imports.
     threads: str | None
 
 

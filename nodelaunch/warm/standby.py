@@ -51,7 +51,8 @@ class Line:
                 data = self._socket.recv(1 << 16)
             except BlockingIOError:
                 return
-            except ConnectionError:  # it left something unread; what it sent is still to come
+            except ConnectionError:
+                # The process exited with a message unread. Its own can still be read.
                 continue
             if data:
                 self._on_message(marshal.loads(data))
@@ -79,11 +80,11 @@ class Standby:
     ) -> None:
         self.plan = plan
         self.process: Process | None = None
-        self.code: int | None = None  # how it ended
-        self.steps: Sequence[Step] | None = None  # that it has been told to import
+        self.code: int | None = None  # Its exit code, once it has ended.
+        self.steps: Sequence[Step] | None = None  # What it has been told to import.
         self.is_ready = False  # it has imported them all
         self.is_rank = False  # it has taken its rank
-        self.has_left = False  # of its own accord, having met an obstacle
+        self.has_left = False  # True if it has exited because an import could not be undone.
         self._job, self._runtime, self._orders = job, runtime, 0
         self._on_obstacle, self._on_cold = on_obstacle, on_cold
         self.outputs = Outputs(job, runtime, plan)

@@ -25,9 +25,11 @@ _INTERVAL = 0.5
 _IDLE_INTERVAL = 2.0
 _LONGEST_PAUSE = 300.0
 _INTERPRETER = 8 << 20  # bytes, before any import
-_MARGIN = 1.25  # so that standbys are not started only to be dropped
+_MARGIN = 1.25  # Standbys start only with this much more memory, or they would soon be dropped.
 _COUNT = "TORCHELASTIC_RESTART_COUNT"
-_ANY_RANK = {"RANK": "0"}  # only Lightning may read it, and is told the real one later
+# A spare's standbys do not know their rank. Only Lightning reads it on import, and is told the real
+# one later.
+_ANY_RANK = {"RANK": "0"}
 _UNKNOWN = ("MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
 
 
@@ -39,7 +41,7 @@ class Standbys(ColdStarts):
         if self.enabled and (why := why_ranks_start_cold(job.spec, job.machine)):
             self.enabled = False
             runtime.console.info(f"no standbys: {why}")
-        self._oom_kills = 0  # of standbys, during this attempt
+        self._oom_kills = 0  # How many standbys the OOM killer has ended in this attempt.
         self._waiting: dict[int, Standby] = {}  # by local rank, as are the logs
         self._logs: dict[int, ImportLog] = {}
         self._left_out: set[str] = set()  # the modules that standbys cannot import
@@ -49,12 +51,13 @@ class Standbys(ColdStarts):
         self._deaths, self._paused_until, self._is_announced = 0, 0.0, False
         self._oom_kills_before, self._was_spare = 0, False
         self._promised: Callable[[], float] = lambda: 0
-        self._preload.warm_up(job.provisional_plan.ranks)  # also while we wait for other nodes
+        # Begun now, to use the wait for other nodes.
+        self._preload.warm_up(job.provisional_plan.ranks)
 
     def prepare(self, ranks: Sequence[RankPlan], unless: Callable[[], object]) -> None:
         """Before an attempt: keep the standbys that fit its ranks, and fork the rest if we can."""
         self._oom_kills, self._deaths, self._paused_until = 0, 0, 0.0
-        if self._was_spare:  # a member's standbys know more than a spare's
+        if self._was_spare:  # A spare only guessed the imports, so forget what it had to leave out.
             self._left_out, self._was_spare = set(), False
         self._oom_kills_before, self._is_announced = read_memory().oom_kills or 0, False
         mismatches: dict[str, list[int]] = {}
@@ -104,7 +107,7 @@ class Standbys(ColdStarts):
         is_settled = len(self._waiting) == len(plan.ranks) and self._are_ready()
         if is_settled and not self._is_announced:
             self._announce()
-        return _INTERVAL  # also once they are ready, to see memory run short in time
+        return _INTERVAL  # Even ready standbys are tended, to see in time that memory runs short.
 
     def tend_as_spare(self) -> None:
         """Call it while this node waits for a place in the job."""
@@ -160,7 +163,8 @@ class Standbys(ColdStarts):
             self._start(missing, unless)
         for local_rank, standby in list(self._waiting.items()):
             steps, ordered = wanted.get(local_rank, standby.steps or []), standby.steps or []
-            if _modules(steps)[: len(ordered)] != _modules(ordered):  # it has imported too much
+            # The standby has imported a module that its rank no longer does.
+            if _modules(steps)[: len(ordered)] != _modules(ordered):
                 self._waiting.pop(local_rank).dismiss()
             elif standby.steps is None or len(steps) > len(ordered):
                 standby.order(steps, unknown, self._left_out)

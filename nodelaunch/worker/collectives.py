@@ -24,7 +24,7 @@ from typing import Any
 from .dumpguard import wait_until_clear
 
 _DUMPS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-_TRIES = 100  # for a moment at which the recorder is safe to read
+_TRIES = 100  # How often to try for a moment at which the recorder is safe to read.
 
 
 class Records:
@@ -33,7 +33,7 @@ class Records:
         self._dumps = [getattr(native, name) for name in _DUMPS if hasattr(native, name)]
         self._c10d, self._state_file = c10d, state_file
         self._pid, self._lock = 0, _thread.allocate_lock()
-        self._groups: dict[str, list[int]] = {}  # their ranks, which gloo does not record
+        self._groups: dict[str, list[int]] = {}  # Each group's ranks, which gloo does not record.
 
     def offer(self, is_sampled: bool) -> None:
         if not self._dumps or self._pid == os.getpid():

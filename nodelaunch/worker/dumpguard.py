@@ -19,7 +19,7 @@ from types import FrameType
 
 _libc = ctypes.PyDLL(None)  # unlike os and time, it keeps the GIL during a call
 _CLEAR_AFTER = 0.0005  # seconds of a thread's CPU time
-_GIL_KEPT = 0.0025  # after twice this, Python hands the GIL to a thread that waits for it
+_GIL_KEPT = 0.0025  # Half of the interval after which Python hands the GIL to a waiting thread.
 
 
 def current_frames() -> dict[int, FrameType]:
@@ -38,7 +38,8 @@ def wait_until_clear() -> bool:
     deadline, pause = time.monotonic() + _GIL_KEPT, 20
     with contextlib.suppress(OSError):  # a thread has ended
         others = current_frames().keys() - {_thread.get_ident()}
-        clocks = list(map(time.pthread_getcpuclockid, others))  # at once, while they all live
+        # Taken at once, before any of the threads can end.
+        clocks = list(map(time.pthread_getcpuclockid, others))
         busy = {clock: time.clock_gettime(clock) for clock in clocks if _is_running(clock)}
         while busy and time.monotonic() + pause / 1e6 < deadline:
             _libc.usleep(pause)

@@ -48,14 +48,15 @@ class EarlyImports:
         """`on_obstacle` gets the modules that must be left out, and why, if that is news."""
         self._on_obstacle, self._leave, self._pause = on_obstacle, leave, pause
         self.steps: list[Step] = []
-        self.is_spoilt = False  # by an import that was broken off
+        self.is_spoilt = False  # True once an import was broken off, which cannot be undone.
         self._left_out: set[str] = set()
-        self._asked: list[str] = []  # of the import that is under way
-        self._loading: list[str] = []  # and the modules that it is loading, outermost first
+        self._asked: list[str] = []  # The modules that the present import has asked for.
+        self._loading: list[str] = []  # The modules that are being loaded, outermost first.
         self._loaded: list[str] = []
         self._reads: set[str] = set()
-        self._stamps: dict[str, object] = {}  # of the modules' files, and of site-packages
-        self._origins: dict[str, str] = {}  # of the top-level modules
+        # Size and time of each module's file, and of site-packages.
+        self._stamps: dict[str, object] = {}
+        self._origins: dict[str, str] = {}  # Where each top-level module was found.
         self._thread = _thread.get_ident()
 
     def take(self, step: Step, unknown: Collection[str], left_out: Collection[str]) -> None:
@@ -126,7 +127,8 @@ class EarlyImports:
             raise
         except BaseException as error:
             ran = _modules_in(error)
-            if ran or not isinstance(error, ModuleNotFoundError):  # or nothing has happened
+            # A module that is simply missing has changed nothing.
+            if ran or not isinstance(error, ModuleNotFoundError):
                 self._leave_out(ran, f"{[module, *ran][-1]} raises {type(error).__name__}")
             return
         if process.has_opened_gpu():
@@ -164,7 +166,8 @@ class EarlyImports:
         if is_native(spec) and (name := self._unsure_native()):
             self._break_off(f"{spec.name} may read {name}, which the script computes")
         self._stamps[spec.origin] = process.stamp(spec.origin)
-        if spec.name.partition(".")[0] in self._origins:  # its package has passed what follows
+        # Its package has already passed the checks below.
+        if spec.name.partition(".")[0] in self._origins:
             return
         if not (self.steps[-1].get("is_named") or self._is_libraries(spec.origin)):
             self._break_off(f"{spec.name} is your own code, in {spec.origin}")
@@ -223,7 +226,7 @@ def _modules_in(error: BaseException) -> list[str]:
 
 def _random_streams() -> dict[str, object]:
     """The state of each global one that there is."""
-    __import__("random")  # nearly every known library would
+    __import__("random")  # Nearly every known library imports it anyway.
     streams: dict[str, object] = {"random": sys.modules["random"].getstate()}
     if numpy := sys.modules.get("numpy.random"):
         streams["numpy"] = numpy.get_state()[1].tobytes(), numpy.get_state()[2]

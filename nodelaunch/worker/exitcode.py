@@ -41,7 +41,8 @@ def record_exit_code() -> None:
         def execute_instead(*arguments: object, **keywords: object) -> NoReturn:
             if os.getpid() == pid:
                 with contextlib.suppress(OSError):
-                    os.unlink(path)  # or the next program would seem to have been killed
+                    # Otherwise the program that is exec'ed would seem to have been killed.
+                    os.unlink(path)
             execute(*arguments, **keywords)
 
         return execute_instead

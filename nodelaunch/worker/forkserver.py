@@ -36,12 +36,14 @@ class ForkServer:
     def __init__(self, line: Line) -> None:
         self._line, self._supervisor = line, os.getppid()
         self._settings, _ = line.receive()
-        self._module = ""  # the one that is being imported
-        self._loading: list[str] = []  # and those under way within it
-        self._listers: set[str] = set()  # under way when something went through os.environ
-        self._copy: tuple[int, int] | None = None  # its pid, and the pipe to it
+        self._module = ""  # The listed module that is being imported.
+        self._loading: list[str] = []  # All modules that are being loaded, outermost first.
+        # The modules that were loading when something listed os.environ.
+        self._listers: set[str] = set()
+        # The server's spare copy: its pid, and the pipe to it.
+        self._copy: tuple[int, int] | None = None
         self._temporary_files: list[str] = []
-        self._argvs = [sys.argv]  # a module may keep the one that is watched
+        self._argvs = [sys.argv]  # Every list that has been sys.argv, as a module may keep one.
         self._files = process.open_files()
 
     def run(self, await_rank: Callable[[Line], None]) -> None:
@@ -197,7 +199,7 @@ class ForkServer:
         go_between, (gone, alive) = os.getpid(), os.pipe()
         request, (line, *stdio) = self._fork_standbys()
         os.close(alive)
-        os.read(gone, 1)  # hundreds that polled would starve the go-between
+        os.read(gone, 1)  # Wait for the go-between's exit. Polling by hundreds would starve it.
         os.close(gone)
         # Armed any sooner, PDEATHSIG would fire when the go-between exits.
         _die_with(self._supervisor, after=go_between)

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-_FILE = __file__  # which Python 3.14 deletes before it calls the excepthook
+_FILE = __file__  # Python 3.14 deletes __file__ before it calls the excepthook.
 _FOLDER = os.path.dirname(_FILE)
 _defined: dict[str, object] = {}
 

@@ -59,7 +59,8 @@ class ImportLogger:
         self._seen = set(sys.modules) - {"__main__"}
         self._own: set[str] = set()  # the names of the script's modules
         self._lines: dict[str, list[str]] = {}  # by file
-        self._is_installed: dict[str, bool] = {}  # of the known libraries
+        # For each known library: whether it is installed, and not the user's.
+        self._is_installed: dict[str, bool] = {}
         self._noted_at = 0.0
         self._memory = 0  # at the start of the latest step
         self._is_seeded = self._is_done = False
@@ -86,7 +87,8 @@ class ImportLogger:
         if is_known(name):
             caller = sys._getframe(1)
             self._guarded(lambda: self._note_import(name, caller))
-        elif time.monotonic() > self._noted_at + _BUSY_EVERY:  # a standby would now slow the start
+        elif time.monotonic() > self._noted_at + _BUSY_EVERY:
+            # Tell the agent that imports go on, as a standby would slow them.
             self._guarded(lambda: self._note(busy=True))
 
     def _guarded(self, work: Callable[[], object]) -> None:
@@ -170,7 +172,7 @@ class ImportLogger:
         for each in _outward(frame):
             name, file = each.f_globals.get("__name__"), each.f_code.co_filename
             if each.f_code.co_name == "<module>" and "-packages/" in file:
-                self._own.add(str(name))  # it may be the user's project, installed
+                self._own.add(str(name))  # An installed module may be the user's own project.
             if name in self._own:
                 lines = self._source(each)[each.f_code.co_firstlineno - 1 : each.f_lineno]
                 if lines and "import" in lines[-1]:

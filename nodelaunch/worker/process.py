@@ -50,7 +50,7 @@ def has_gpu_context() -> bool:
     """Call it once the GPU is open. Starting the driver takes no GPU memory; a context does."""
     torch = sys.modules.get("torch")
     try:
-        if not torch or torch.version.hip:  # there is no way to ask
+        if not torch or torch.version.hip:  # ROCm's torch cannot be asked.
             return True
         return any(map(torch._C._cuda_hasPrimaryContext, range(torch._C._cuda_getDeviceCount())))
     except (AttributeError, RuntimeError):

@@ -24,11 +24,11 @@ from .libraries import is_known
 
 _WAITING_FILES = ("/distributed_c10d.py", "/pipelining/schedules.py")
 _INTERVAL = 0.05
-_MOST_COST = 0.002  # of a core: in a large job a dump lists thousands of ranks
+_MOST_COST = 0.002  # The share of a core that sampling may take. A large job's dumps are slow.
 _STALL = 5.0
 _SLICE, _SLICES = 2.0, 7
-_REMEMBERED = 10.0  # seconds: a straggler is examined later than that after a change
-_TRANSFER = 0  # in the place of a line
+_REMEMBERED = 10.0  # Seconds for which a rank's places are kept.
+_TRANSFER = 0  # Stands for a send or receive, where a line number would be.
 
 
 class Source(Protocol):
@@ -39,7 +39,8 @@ class Source(Protocol):
 class Sampler:
     def __init__(self, records: Source, state_file: str) -> None:
         self._records, self._state_file = records, state_file
-        self._chance = random.Random()  # at a fixed interval it could fall in step with the script
+        # Intervals are random, or samples could keep hitting one part of a step.
+        self._chance = random.Random()
         self._counters, self._share = Counters(), WorkShare()
         self._places = deque[tuple[float, int]]()  # each with when it was seen
         self._finished, self._has_stalled = 0, False
@@ -49,7 +50,8 @@ class Sampler:
         """Returns the seconds until the next."""
         began, now = time.thread_time(), time.monotonic()
         if (dumps := self._records.read(with_entries=False)) is None:
-            self._share.add(now, is_waiting=False, has_moved=False)  # it waits for a core
+            # The rank waits for a core, and not for its peers.
+            self._share.add(now, is_waiting=False, has_moved=False)
         else:
             self._note(now, *self._counters.read([json.loads(d)["pg_status"] for d in dumps]))
         cost = time.thread_time() - began
@@ -116,7 +118,8 @@ class Counters:
     """
 
     def __init__(self) -> None:
-        self._highest: dict[tuple[int, str], int] = {}  # that is known to have completed
+        # By group and kind, the highest call known to be complete.
+        self._highest: dict[tuple[int, str], int] = {}
 
     def read(self, backends: list[Mapping[str, Mapping[str, str]]]) -> tuple[int, bool]:
         """A number that changes when a call finishes, and whether the rank waits in one."""

@@ -35,7 +35,7 @@ def watch_variables(
     """
     kind: Any = os._Environ  # the script may have put something else in os.environ
     read, iterate = kind.__getitem__, kind.__iter__
-    listed: dict[int, object] = {}  # by identity, which tells them from names in the source
+    listed: dict[int, object] = {}  # Names that came from listing os.environ, by identity.
 
     def watched_read(environ: object, name: str | bytes) -> object:
         if before_fork and name == _NVML_CHECK and _is_called_from("torch.cuda"):

@@ -12,8 +12,8 @@ import time
 from .process import read, threads
 
 _OOM_SCORE = "/proc/self/oom_score_adj"
-_SLICE = 0.05  # of CPU time, between looks
-_CONTENDED = 1.3  # the slice took this many times as long
+_SLICE = 0.05  # Seconds of CPU time between two checks for contention.
+_CONTENDED = 1.3  # Cores count as contended if a slice takes this many times as long.
 _PERIOD = 0.3
 
 

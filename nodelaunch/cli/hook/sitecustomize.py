@@ -44,7 +44,7 @@ def _replace_a_launcher() -> None:
 
 
 class _TorchFinder:
-    _is_asking = False  # the other finders, one of which may ask all in its turn
+    _is_asking = False  # True while this finder asks the others, one of which may ask it back.
 
     def find_spec(self, name: str, path: "Any", target: object = None) -> "Any":
         if name != _TORCH_API or self._is_asking:
