@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from nodelaunch.control.commands import Place, Start
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.record.formats import RANK_LOGS
-from nodelaunch.record.results import result_folder_in
+from nodelaunch.record.runrecord import result_folder_in
 from nodelaunch.snapshot.folder import SnapshotFolders
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.machine import Machine

@@ -14,7 +14,7 @@ from nodelaunch.cli.commands import COMMANDS
 from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
 from nodelaunch.record.plans import describe_idle_flags, describe_world, show_ranks
-from nodelaunch.record.results import write_result
+from nodelaunch.record.runrecord import write_result
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.tasks import is_submitted
 from nodelaunch.spec.variables import CALL

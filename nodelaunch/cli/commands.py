@@ -15,7 +15,7 @@ from nodelaunch.cli.execfolder import leave_exec
 from nodelaunch.cli.help import completion, render_help
 from nodelaunch.cli.parsing import HelpWanted, parse, parse_as_typed
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
-from nodelaunch.record.results import find_termination_log, write_termination_log
+from nodelaunch.record.runrecord import find_termination_log, write_termination_log
 from nodelaunch.spec.commandflags import RunSpec
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.variables import EXEC

@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
-from nodelaunch.jobs.asking import ask_status
 from nodelaunch.jobs.states import ENDED, look
-from nodelaunch.jobs.targets import Target, find_target
+from nodelaunch.jobs.targets import Target, ask_status, find_target
 from nodelaunch.record import report as summary
 from nodelaunch.record.history import History, fold
 from nodelaunch.record.page import render_page

@@ -87,7 +87,7 @@ def _start(launch: Launch) -> int:
             "a dry run submits no job, so it cannot ask Slurm's hosts for their GPUs or cores; "
             "give --num_gpus and no binding, or run it inside an allocation"
         )
-    from nodelaunch.remote.run import run_fleet
+    from nodelaunch.remote.driver import run_fleet
 
     return run_fleet(launch)
 

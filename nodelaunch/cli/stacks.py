@@ -8,8 +8,7 @@ from nodelaunch.cli.parsing import parse
 from nodelaunch.control.stacks import describe_ranks
 from nodelaunch.diagnose.stacks import take_stacks
 from nodelaunch.errors import LaunchError
-from nodelaunch.jobs.asking import request
-from nodelaunch.jobs.targets import Target, find_target
+from nodelaunch.jobs.targets import Target, find_target, request
 from nodelaunch.spec.options import Options
 from nodelaunch.system.statefolder import LiveJob, find_jobs
 from nodelaunch.wording import quoted

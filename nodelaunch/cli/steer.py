@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
-from nodelaunch.jobs.asking import request
-from nodelaunch.jobs.targets import find_target
+from nodelaunch.jobs.targets import find_target, request
 from nodelaunch.spec.commandflags import SteerFlags
 from nodelaunch.wording import quoted
 

@@ -6,8 +6,7 @@ It names a rank only where the records leave no other choice.
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from nodelaunch.control.evidence import Call, Stack
-from nodelaunch.control.places import collective_of, whereabouts, without_frames
+from nodelaunch.control.evidence import Call, Stack, collective_of, whereabouts, without_frames
 from nodelaunch.wording import name_hosts, name_ranks
 
 LONG_WAIT = 1.0  # the ranks are not read at one instant, so a shorter wait shows nothing

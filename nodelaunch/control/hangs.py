@@ -4,9 +4,8 @@ import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from nodelaunch.control.evidence import Progress, Stack
+from nodelaunch.control.evidence import Progress, Stack, place_of
 from nodelaunch.control.phases import LearnedPauses
-from nodelaunch.control.places import place_of
 from nodelaunch.spec.flags import BUSY_FACTOR, Spec
 from nodelaunch.wording import name_ranks
 

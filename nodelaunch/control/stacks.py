@@ -6,9 +6,16 @@ from collections.abc import Iterator, Sequence
 
 from nodelaunch.control.causes import Cause
 from nodelaunch.control.collectives import Finding, find_culprit, find_wrong_size
-from nodelaunch.control.evidence import Child, Frame, Stack
+from nodelaunch.control.evidence import (
+    Child,
+    Frame,
+    Stack,
+    collective_of,
+    line_of,
+    own_frame,
+    without_frames,
+)
 from nodelaunch.control.lastwords import tells_of_timeout, tells_of_wrong_size
-from nodelaunch.control.places import collective_of, line_of, own_frame, without_frames
 from nodelaunch.wording import counted, name_ranks
 
 _MOST_FRAMES = 12

@@ -13,7 +13,7 @@ from nodelaunch.control.causes import Cause
 from nodelaunch.control.evidence import Stack, Symptom, describe_fault
 from nodelaunch.control.news import Work
 from nodelaunch.control.stacks import needs_records
-from nodelaunch.diagnose.checkups import Checkups, await_gpu_memory, check_health
+from nodelaunch.diagnose.hardware import Checkups, await_gpu_memory, check_health
 from nodelaunch.diagnose.progress import ProgressMeter
 from nodelaunch.spec.plan import Plan
 from nodelaunch.system.feature import Feature, NodeJob, RanksReplier, Reporter

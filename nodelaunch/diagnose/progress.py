@@ -7,9 +7,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from nodelaunch.control.evidence import Progress, Sample, Stack
+from nodelaunch.control.evidence import Progress, Sample, Stack, waits_for_peers
 from nodelaunch.control.news import Work
-from nodelaunch.control.places import waits_for_peers
 from nodelaunch.system.feature import NodeJob
 from nodelaunch.system.processes import cpu_seconds, descendants, read_process
 from nodelaunch.system.rank import Outcome, Rank

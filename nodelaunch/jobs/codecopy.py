@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from nodelaunch.errors import LaunchError
 from nodelaunch.spec.commandflags import SubmitSpec
-from nodelaunch.system.git import COPY_MARK, find_repository
-from nodelaunch.system.programs import ask
+from nodelaunch.system.programs import COPY_MARK, ask, find_repository
 from nodelaunch.wording import amount, quoted
 
 _NEVER = {"__pycache__", "nodelaunch-jobs"}

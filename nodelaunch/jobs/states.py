@@ -14,7 +14,7 @@ from nodelaunch.control.causes import Cause, describe_cause
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
 from nodelaunch.jobs.entries import Entry, is_abandoned, named
 from nodelaunch.record.formats import cause_fields
-from nodelaunch.record.results import first_cause
+from nodelaunch.record.runrecord import first_cause
 from nodelaunch.slurm import commands as slurm
 from nodelaunch.slurm.commands import Queue, sacct, scancel, squeue
 from nodelaunch.slurm.script import mark_of

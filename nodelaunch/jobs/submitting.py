@@ -14,8 +14,7 @@ from nodelaunch.jobs.codecopy import plan_copy
 from nodelaunch.jobs.entries import Record, make_folders, name_job_folder
 from nodelaunch.record.formats import JOB_RECORD, VERSION
 from nodelaunch.slurm.commands import Refused, sbatch
-from nodelaunch.slurm.script import job_name, render
-from nodelaunch.slurm.steps import Site
+from nodelaunch.slurm.script import Site, job_name, render
 from nodelaunch.snapshot.folder import check_owner, find_folder, identify_run
 from nodelaunch.spec.commandflags import NOT_OF_ROLES, SubmitSpec
 from nodelaunch.spec.envfile import match_patterns
@@ -23,9 +22,8 @@ from nodelaunch.spec.jobfile import Role, parse_job_file, place
 from nodelaunch.spec.values import is_one_line
 from nodelaunch.system.defaults import apply_defaults
 from nodelaunch.system.files import read_typed_file, remove_folder, write_json
-from nodelaunch.system.git import find_repository, read_commit
 from nodelaunch.system.machine import slurm_version
-from nodelaunch.system.programs import check_script, which
+from nodelaunch.system.programs import check_script, find_repository, read_commit, which
 from nodelaunch.wording import quoted
 
 

@@ -15,8 +15,7 @@ from nodelaunch.record.jobrecord import JobRecordWriter
 from nodelaunch.record.narrator import Narrator
 from nodelaunch.record.plans import describe_start
 from nodelaunch.record.requests import Requests
-from nodelaunch.record.results import leave_result, leave_termination_message
-from nodelaunch.record.runrecord import RunRecord
+from nodelaunch.record.runrecord import RunRecord, leave_result, leave_termination_message
 from nodelaunch.spec.plan import Plan
 from nodelaunch.system.feature import Feature, NodeJob
 from nodelaunch.system.rank import Outcome, Rank

@@ -31,7 +31,7 @@ from nodelaunch.control.restarts import NO_REQUEUES, TIME_LIMIT, Requeues
 from nodelaunch.record.formats import JOB_RECORD
 from nodelaunch.record.history import Event
 from nodelaunch.record.reading import read_job_record
-from nodelaunch.record.results import write_verdict
+from nodelaunch.record.runrecord import write_verdict
 from nodelaunch.slurm.commands import seconds_left
 from nodelaunch.slurm.script import requeue_command
 from nodelaunch.spec.flags import Spec

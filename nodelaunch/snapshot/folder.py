@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from nodelaunch.control.snapshotmessages import Run
 from nodelaunch.errors import LaunchError
 from nodelaunch.spec.flags import Spec
-from nodelaunch.system.git import original_path
+from nodelaunch.system.programs import original_path
 from nodelaunch.wording import plain_name, quoted
 
 RECORD, VERSION = "run.json", 2

@@ -1,5 +1,5 @@
-"""Finding the programs and scripts that a job will run, and asking one, such as squeue or
-nvidia-smi, that may be missing, failing or stuck.
+"""Finding the programs and scripts that a job will run, and asking a question of one, such as
+squeue, git or nvidia-smi, that may be missing, failing or stuck.
 """
 
 from __future__ import annotations
@@ -15,9 +15,12 @@ from nodelaunch.errors import NOT_EXECUTABLE, NOT_FOUND, LaunchError
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.machine import Machine
 from nodelaunch.spec.plan import interpreter
+from nodelaunch.system.files import read_text
 from nodelaunch.wording import quoted
 
 NO_ANSWER = "no answer"
+# In the top folder of a copy that --copy_code has made. It holds the path of the original.
+COPY_MARK = ".nodelaunch-copy"
 
 
 def which(name: str, environ: Mapping[str, str]) -> str | None:
@@ -88,3 +91,32 @@ def with_interpreter_on_path(environ: Mapping[str, str]) -> dict[str, str]:
     """So that ranks find the tools of an environment that was never activated."""
     folder, path = os.path.dirname(sys.executable), environ.get("PATH", os.defpath)
     return {**environ, "PATH": path if folder in path.split(":") else f"{folder}:{path}"}
+
+
+def original_path(path: str) -> str:
+    """Its absolute path; for a file in a copy, that of the file that was copied."""
+    folder = path = os.path.realpath(path)
+    while (folder := os.path.dirname(folder)) != "/":
+        if root := read_text(f"{folder}/{COPY_MARK}"):
+            return os.path.join(root, os.path.relpath(path, folder))
+    return path
+
+
+def find_repository(folder: str) -> str:
+    """Its top folder; empty outside one, and in a copy, which may lie inside the original."""
+    while not os.path.exists(f"{folder}/.git"):
+        if folder == "/" or os.path.exists(f"{folder}/{COPY_MARK}"):
+            return ""
+        folder = os.path.dirname(folder)
+    return folder
+
+
+def read_commit(root: str, script: str, environ: Mapping[str, str]) -> tuple[str, bool] | None:
+    """The commit, and whether a tracked file differs from it or the script is not in it."""
+    options = ["--porcelain=v2", "--branch", "--untracked-files=no"]
+    lines = ask(["git", "--no-optional-locks", "-C", root, "status", *options], environ).out
+    if not lines.startswith("# branch.oid ") or lines.split()[2] == "(initial)":
+        return None
+    untracked = ["git", "--literal-pathspecs", "ls-files", "--others", "--", script]
+    is_changed = any(line[0] != "#" for line in lines.splitlines())
+    return lines.split()[2], is_changed or bool(ask(untracked, environ).out)

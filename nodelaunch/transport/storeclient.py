@@ -31,10 +31,9 @@ from nodelaunch.system.channel import Inbox
 from nodelaunch.system.network import gloo_warning
 from nodelaunch.system.spawn import raise_file_limit
 from nodelaunch.transport import messages
-from nodelaunch.transport.backends import Backend
 from nodelaunch.transport.mailboxes import AgentMailbox, CoordinatorMailbox, decode, with_report
 from nodelaunch.transport.messages import ClientSetup, Problem, Released, Term, Trouble
-from nodelaunch.transport.stores import Store
+from nodelaunch.transport.stores import Backend, Store
 
 FINISHED, RESIGNED = "finished", "resigned"
 

@@ -28,12 +28,11 @@ from nodelaunch.control.lifecycle import AgentPhase, GetReady, Lifecycle, RunRan
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.rendezvous import Rendezvous, under_driver
 from nodelaunch.system.signals import cause_now
-from nodelaunch.transport.backends import serve_tcp_store
 from nodelaunch.transport.link import Link
 from nodelaunch.transport.mailboxes import AgentMailbox, with_report
 from nodelaunch.transport.messages import Term
 from nodelaunch.transport.storeclient import ElectedCoordinator
-from nodelaunch.transport.stores import TorchStore
+from nodelaunch.transport.stores import TorchStore, serve_tcp_store
 
 SPEC = Spec().replace(max_restarts=100, restart_backoff=0)
 TORCH_PATIENCE = 40

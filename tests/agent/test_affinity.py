@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from nodelaunch.system.topology import read_topology
+from nodelaunch.system.machine import read_topology
 
 from harness import need, need_program
 from machines import write_sysroot

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from nodelaunch.control.causes import Cause, best_claim, claim_about_job
-from nodelaunch.record.results import first_cause, write_result, write_verdict
+from nodelaunch.record.runrecord import first_cause, write_result, write_verdict
 
 from harness import ROOT
 

@@ -12,8 +12,7 @@ import pytest
 from nodelaunch.control.collectives import find_culprit
 from nodelaunch.control.evidence import Call, Frame, Group, Stack
 from nodelaunch.control.news import Answer
-from nodelaunch.jobs.asking import request
-from nodelaunch.jobs.targets import Target
+from nodelaunch.jobs.targets import Target, request
 from nodelaunch.record.requests import Requests
 from nodelaunch.system.logs import LogWriter
 from nodelaunch.system.loop import Loop

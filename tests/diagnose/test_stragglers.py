@@ -10,7 +10,7 @@ import pytest
 from nodelaunch.control.events import SlownessReply
 from nodelaunch.control.evidence import Call, Group, Progress
 from nodelaunch.control.stragglers import StragglerPolicy
-from nodelaunch.diagnose.usage import find_clues
+from nodelaunch.diagnose.queries import find_clues
 from nodelaunch.worker.sampler import WorkShare
 
 from harness import need_torch

@@ -9,7 +9,7 @@ import pytest
 
 from nodelaunch.jobs.codecopy import plan_copy
 from nodelaunch.spec.commandflags import SubmitSpec
-from nodelaunch.system.git import read_commit
+from nodelaunch.system.programs import read_commit
 
 from harness import assert_refused, until
 

@@ -85,7 +85,7 @@ def test_watch_puts_the_odd_rank_first_and_ends_with_the_job(box, steps):
 
 def test_watch_shows_the_use_of_a_ranks_own_gpu(box):
     from nodelaunch.control.events import RankState
-    from nodelaunch.diagnose.usage import measure_ranks
+    from nodelaunch.diagnose.queries import measure_ranks
 
     box.write(
         "bin/nvidia-smi", "#!/bin/sh\necho '0, GPU-a, 5, 1'; echo '1, GPU-b, 97, 2048'", 0o755

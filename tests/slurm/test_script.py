@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from nodelaunch.slurm.steps import DOCKER_FUNCTION
+from nodelaunch.slurm.script import DOCKER_FUNCTION
 
 from harness import LAUNCHER, ROOT, assert_refused, need_program
 

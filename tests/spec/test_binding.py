@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nodelaunch.errors import LaunchError
-from nodelaunch.system.machine import read_gpus
-from nodelaunch.system.topology import read_topology
+from nodelaunch.system.machine import read_gpus, read_topology
 from nodelaunch.wording import format_ranges
 
 from harness import ROOT, need
