@@ -49,7 +49,9 @@ def public(box):
 
 @pytest.fixture(params=["fresh", "preload"])
 def both_modes(box, request):
-    """Runs a test with ordinary ranks, and again with forked ones."""
+    """Runs a test with ordinary ranks, and again with forked ones. It is for what a fork could
+    change: a rank's parent, signals, descriptors, limits, hook and exit status.
+    """
     if request.param == "preload":
         box.flags += ["--preload", "json"]
 

@@ -7,10 +7,8 @@ import pytest
 
 from harness import FOREVER, need_torch
 
-pytestmark = pytest.mark.usefixtures("both_modes")
 
-
-def test_success_is_status_zero(box):
+def test_success_is_status_zero(box, both_modes):
     job = box.launch(3, "print('hello from', RANK)")
     assert job.wait() == 0
     assert sorted(job.out.splitlines()) == [f"hello from {rank}" for rank in range(3)]
@@ -25,7 +23,7 @@ def test_success_is_status_zero(box):
         ("os.kill(os.getpid(), signal.SIGTERM)", 143, "was killed by SIGTERM"),
     ],
 )
-def test_failed_rank_stops_the_rest_and_is_named(box, failure, status, words):
+def test_failed_rank_stops_the_rest_and_is_named(box, both_modes, failure, status, words):
     job = box.launch(3, f"await_all()\nif RANK == 1: {failure}\nidle()", "--grace", FOREVER)
     assert job.wait() == status
     assert not box.leftovers()
@@ -69,7 +67,7 @@ def test_rank_that_finishes_early_does_not_end_the_job(box):
     assert job.out == "outlived rank 1\n"
 
 
-def test_report_repeats_the_culprit_and_not_its_victims(box):
+def test_report_repeats_the_culprit_and_not_its_victims(box, both_modes):
     need_torch()
     source = """
         import torch, torch.distributed as dist
@@ -88,7 +86,7 @@ def test_report_repeats_the_culprit_and_not_its_victims(box):
     assert "gloo" not in job.report
 
 
-def test_program_that_cannot_be_executed_gives_the_shells_status(box):
+def test_program_that_cannot_be_executed_gives_the_shells_status(box, both_modes):
     program = box.write("broken", "#!/no/such/interpreter\n", 0o755)
     box.flags.clear()
     job = box.run("--no_python", program)

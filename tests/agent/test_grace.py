@@ -10,8 +10,6 @@ import pytest
 
 from harness import FOREVER, alive, need_torch, state, until
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 CHECKPOINTS = """
     def checkpoint():
         mark(f"told{RANK}")
@@ -52,7 +50,7 @@ def test_ranks_that_ignore_term_are_killed_at_one_deadline(box):
     assert "ranks 1-41 did not stop in time" in job.report
 
 
-def test_stopped_rank_is_woken_to_checkpoint(box):
+def test_stopped_rank_is_woken_to_checkpoint(box, both_modes):
     job = box.launch(1, CHECKPOINTS, "--grace", FOREVER)
     (rank,) = box.ready(1)
     os.kill(rank, signal.SIGSTOP)
@@ -90,7 +88,7 @@ def test_dataloader_workers_live_until_the_checkpoint_is_done(box, wrapped):
     assert not box.leftovers()
 
 
-def test_children_of_an_ended_rank_are_stopped_while_another_rank_saves(box):
+def test_children_of_an_ended_rank_are_stopped_while_another_rank_saves(box, both_modes):
     source = """
         child(f"child{RANK}")
         if RANK == 0:

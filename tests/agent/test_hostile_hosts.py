@@ -13,8 +13,6 @@ from nodelaunch.system.tree import send_signal
 
 from harness import FOREVER, NOBODY, alive, need_program, need_root
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 FAMILY = "child(f'child{RANK}'); daemon(f'daemon{RANK}'); print('up'); ready(); idle()"
 
 
@@ -24,7 +22,7 @@ def patched(box, source):
     return [sys.executable, path, *box.flags]
 
 
-def test_works_as_another_user_with_a_pipe_it_cannot_reopen(box, public):
+def test_works_as_another_user_with_a_pipe_it_cannot_reopen(box, both_modes, public):
     command = ["/usr/bin/python3", "-m", "nodelaunch", *box.flags, "--nproc_per_node", 2]
     job = public.spawn([*command, public.script(FAMILY)], stdout=subprocess.PIPE, **NOBODY)
     assert psutil.Process(public.ready(2)[0]).uids().real == 65534
@@ -34,7 +32,7 @@ def test_works_as_another_user_with_a_pipe_it_cannot_reopen(box, public):
     assert not box.leftovers()
 
 
-def test_works_as_pid_1_of_a_container(box):
+def test_works_as_pid_1_of_a_container(box, both_modes):
     need_root()
     source = "on(signal.SIGTERM, lambda: (mark(f'saved{RANK}'), os._exit(0)))\n" + FAMILY
     unshare = [need_program("unshare"), "--pid", "--fork", "--mount-proc"]
@@ -67,7 +65,7 @@ def test_old_kernel_still_leaves_nothing(box, old_kernel):
     assert not box.leftovers()
 
 
-def test_bug_in_the_supervisor_is_owned_up_to_and_leaves_nothing(box):
+def test_bug_in_the_supervisor_is_owned_up_to_and_leaves_nothing(box, both_modes):
     broken = "from nodelaunch.agent import attempt\nattempt.stop_ranks = None"
     job = box.spawn([*patched(box, broken), "--nproc_per_node", 2, box.script(FAMILY)])
     box.ready(2)
@@ -97,21 +95,21 @@ def test_process_that_took_over_a_pid_is_not_signalled(box):
     assert job.wait() == -signal.SIGKILL
 
 
-def test_low_soft_file_limit_is_no_obstacle_and_reaches_the_ranks(box):
+def test_low_soft_file_limit_is_no_obstacle_and_reaches_the_ranks(box, both_modes):
     source = "import resource; print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])"
     job = box.launch(30, source, via=["prlimit", "--nofile=40:4096"])
     assert job.wait() == 0
     assert job.out == "40\n" * 30
 
 
-def test_running_out_of_descriptors_is_a_clean_failure(box):
+def test_running_out_of_descriptors_is_a_clean_failure(box, both_modes):
     job = box.launch(30, "idle()", via=["prlimit", "--nofile=40:40"])
     assert job.wait() == 125
     assert "Too many open files" in job.err and "Traceback" not in job.err
     assert not box.leftovers()
 
 
-def test_closed_stdio_is_harmless(box):
+def test_closed_stdio_is_harmless(box, both_modes):
     job = box.launch(1, "print('x'); mark('done')", via=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"])
     assert job.wait() == 0
     assert box.marked("done")

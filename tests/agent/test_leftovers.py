@@ -12,8 +12,6 @@ import pytest
 
 from harness import FOREVER, alive, until
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 FAMILY = """
     child(f"child{RANK}")
     daemon(f"daemon{RANK}")
@@ -27,13 +25,13 @@ def test_control_the_family_survives_without_the_launcher(box):
     assert {p.pid for p in box.leftovers()} == {box.pid("child0"), box.pid("daemon0")}
 
 
-def test_dead_ranks_children_and_daemons_die_with_the_job(box):
+def test_dead_ranks_children_and_daemons_die_with_the_job(box, both_modes):
     job = box.launch(2, FAMILY + "    sys.exit(3) if RANK else idle()", "--grace", FOREVER)
     assert job.wait() == 3
     assert not box.leftovers()
 
 
-def test_leftovers_of_a_clean_exit_are_stopped_and_named(box):
+def test_leftovers_of_a_clean_exit_are_stopped_and_named(box, both_modes):
     job = box.launch(2, FAMILY, "--linger", "0.1", "--grace", FOREVER)
     assert job.wait() == 0
     assert not box.leftovers()
@@ -95,7 +93,7 @@ def test_process_that_keeps_changing_its_pid_is_caught(box):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT])
-def test_stop_signal_leaves_nothing(box, signum):
+def test_stop_signal_leaves_nothing(box, both_modes, signum):
     job = box.launch(2, FAMILY + "    idle()", "--grace", FOREVER)
     box.ready(2)
     job.signal(signum)
@@ -106,7 +104,7 @@ def test_stop_signal_leaves_nothing(box, signum):
 
 
 @pytest.mark.parametrize("victim", ["front", "group", "supervisor"])
-def test_sigkill_to_the_launcher_leaves_nothing(box, victim):
+def test_sigkill_to_the_launcher_leaves_nothing(box, both_modes, victim):
     job = box.launch(2, FAMILY + "    idle()", "--grace", FOREVER)
     box.ready(2)
     if victim == "supervisor":
@@ -118,7 +116,7 @@ def test_sigkill_to_the_launcher_leaves_nothing(box, victim):
         box.await_nothing_left()
 
 
-def test_ranks_die_even_when_both_launcher_processes_are_killed(box):
+def test_ranks_die_even_when_both_launcher_processes_are_killed(box, both_modes):
     job = box.launch(2, "ready(); idle()")
     box.ready(2)
     both = [psutil.Process(job.pid), job.supervisor]
@@ -129,7 +127,7 @@ def test_ranks_die_even_when_both_launcher_processes_are_killed(box):
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_signal_at_any_moment_of_start_up_leaves_nothing(box, signum):
+def test_signal_at_any_moment_of_start_up_leaves_nothing(box, both_modes, signum):
     chance = random.Random(signum)
     script = box.script("daemon(f'daemon{os.getpid()}'); idle()")
     for trial in range(12):

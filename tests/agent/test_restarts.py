@@ -13,10 +13,8 @@ from harness import FOREVER, alive, until
 from machines import write_sysroot
 from standbys import await_standbys, events
 
-pytestmark = pytest.mark.usefixtures("both_modes")
 
-
-def test_restart_has_a_new_count_and_logs_and_none_of_the_old_tree(box):
+def test_restart_has_a_new_count_and_logs_and_none_of_the_old_tree(box, both_modes):
     source = """
         print(ATTEMPT, os.environ["TORCHELASTIC_MAX_RESTARTS"])
         if ATTEMPT:
@@ -112,7 +110,7 @@ def test_job_that_keeps_failing_at_its_start_backs_off_until_a_signal(box):
     assert "waiting 0.25 s" in job.err and "waiting 0.5 s" in job.err
 
 
-def test_edited_script_is_read_afresh(box):
+def test_edited_script_is_read_afresh(box, both_modes):
     job = box.launch(1, "ready(); await_mark('go'); sys.exit(1)", "--max_restarts=1")
     box.ready(1)
     box.write("added.py", "WORD = 'mended'")
@@ -138,7 +136,7 @@ def test_restart_waits_for_gpu_memory_until_a_deadline(box, freed):
 
 
 @pytest.mark.soak
-def test_a_thousand_restarts_leak_nothing(box):
+def test_a_thousand_restarts_leak_nothing(box, both_modes):
     source = """
         if ATTEMPT in (100, 1000):
             mark(f"at{ATTEMPT}")
@@ -197,7 +195,7 @@ SURVIVOR = """
 """
 
 
-def test_survivor_that_has_lost_its_peer_saves_but_is_not_waited_for_after_that(box):
+def test_survivor_that_has_lost_its_peer_saves_but_is_not_waited_for_after_that(box, both_modes):
     lost = "raise RuntimeError('[gloo/transport/tcp/pair.cc:547] Connection closed by peer')"
     source = SURVIVOR.format(teardown="pause()", ending=lost)
     job = box.launch(2, source, "--max_restarts=1", "--restart_grace", FOREVER)

@@ -14,8 +14,6 @@ import pytest
 
 from harness import LAUNCHER, alive, need_torch, until
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 PATIENT = ["--first_progress_timeout", "200"]
 SLEEPS = """
     def read_shard():
@@ -108,7 +106,7 @@ def test_chatter_cannot_hide_the_hang_of_a_rank_that_beats(box):
     assert "no heartbeat from rank 1 for 2 s" in job.err
 
 
-def test_beats_keep_a_silent_rank_alive_and_do_nothing_outside(box):
+def test_beats_keep_a_silent_rank_alive_and_do_nothing_outside(box, both_modes):
     source = """
         import nodelaunch
         RANK and idle()  # it never beats, and outlasts the rank that does
@@ -142,7 +140,7 @@ def test_clock_pauses_while_the_job_is_suspended(box):
     assert job.wait() == 0
 
 
-def test_clock_pauses_while_a_debugger_has_stdin(box):
+def test_clock_pauses_while_a_debugger_has_stdin(box, both_modes):
     source = "breakpoint()\nmark('continued')\nidle()"
     job = box.launch(1, source, "--hang_timeout=0.5", *PATIENT, stdin=subprocess.PIPE)
     job.await_text("(Pdb)")
@@ -158,7 +156,7 @@ def test_stack_of_a_python_behind_a_shell(box):
     assert job.status == 124 and "in wait_for_peers" in job.err
 
 
-def test_stacks_shows_a_live_job_and_leaves_it_unharmed(box):
+def test_stacks_shows_a_live_job_and_leaves_it_unharmed(box, both_modes):
     job = box.launch(4, SLEEPS)
     job.await_text("started", 4)
     shown = until(
@@ -177,7 +175,7 @@ def test_py_spy_adds_native_frames(box):
 
 
 @pytest.mark.parametrize("how", ["opted out", "exec"])
-def test_rank_without_the_hook_is_never_signalled(box, how):
+def test_rank_without_the_hook_is_never_signalled(box, both_modes, how):
     if how == "exec":
         job = box.launch(1, "ready(); os.execv('/bin/sleep', ['sleep', '280'])")
         until(lambda: psutil.Process(box.pid("ready0")).name() == "sleep")
@@ -190,7 +188,7 @@ def test_rank_without_the_hook_is_never_signalled(box, how):
 
 
 @pytest.mark.parametrize("pythonpath", [None, "", "site"])
-def test_hook_leaves_no_trace_and_the_users_sitecustomize_runs(box, pythonpath):
+def test_hook_leaves_no_trace_and_the_users_sitecustomize_runs(box, both_modes, pythonpath):
     box.write("site/sitecustomize.py", "print('mine')")
     source = "print(os.environ.get('PYTHONPATH'), sys.path, sys.modules.get('sitecustomize'))"
     script, env = box.script(source), {"PYTHONPATH": pythonpath}

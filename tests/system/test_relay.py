@@ -11,8 +11,6 @@ import pytest
 
 from harness import FOREVER, until
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 FLOOD = """
     def checkpoint():
         for _ in range(200):
@@ -94,7 +92,7 @@ def test_lines_of_different_ranks_never_mix(box):
     assert totals == {b"%d" % digit: 205_010 * 80 for digit in range(1, 9)}
 
 
-def test_unfinished_line_is_shown_and_never_continued_by_another_rank(box):
+def test_unfinished_line_is_shown_and_never_continued_by_another_rank(box, both_modes):
     source = """
         if RANK == 0:
             print("loading...", end="")

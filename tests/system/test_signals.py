@@ -10,11 +10,9 @@ import pytest
 from harness import FOREVER, LAUNCHER, alive, state, until
 from terminal import Terminal
 
-pytestmark = pytest.mark.usefixtures("both_modes")
-
 
 @pytest.mark.parametrize("signum", [signal.SIGUSR1, signal.SIGUSR2])
-def test_user_signals_reach_the_ranks_alone_and_the_job_goes_on(box, signum):
+def test_user_signals_reach_the_ranks_alone_and_the_job_goes_on(box, both_modes, signum):
     source = f"""
         child(f"child{{RANK}}")
         on({int(signum)}, lambda: mark(f"got{{RANK}}"))
@@ -30,7 +28,7 @@ def test_user_signals_reach_the_ranks_alone_and_the_job_goes_on(box, signum):
     assert job.wait() == 0
 
 
-def test_under_nohup_sighup_and_a_lost_reader_are_ignored(box):
+def test_under_nohup_sighup_and_a_lost_reader_are_ignored(box, both_modes):
     source = """
         on(signal.SIGUSR1, lambda: mark("later"))
         mark("disposition", signal.getsignal(signal.SIGHUP) == signal.SIG_IGN)
@@ -45,7 +43,7 @@ def test_under_nohup_sighup_and_a_lost_reader_are_ignored(box):
     assert job.wait() == 0
 
 
-def test_rank_that_handles_sighup_gets_sighup(box):
+def test_rank_that_handles_sighup_gets_sighup(box, both_modes):
     job = box.launch(1, "on(signal.SIGHUP, lambda: (mark('hup'), sys.exit())); ready(); idle()")
     box.ready(1)
     job.signal(signal.SIGHUP)
@@ -53,14 +51,14 @@ def test_rank_that_handles_sighup_gets_sighup(box):
     assert box.marked("hup")
 
 
-def test_ranks_start_with_no_signal_blocked_or_ignored(box):
+def test_ranks_start_with_no_signal_blocked_or_ignored(box, both_modes):
     box.flags.clear()
     job = box.run("--no_python", "grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status")
     direct = subprocess.check_output(["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status"])
     assert job.raw == direct
 
 
-def test_sigint_reaches_the_ranks_group_and_a_second_skips_the_grace(box):
+def test_sigint_reaches_the_ranks_group_and_a_second_skips_the_grace(box, both_modes):
     source = """
         name = "child" if os.fork() == 0 else "rank"
         on(signal.SIGINT, lambda: mark(f"{name} interrupted"))
@@ -86,7 +84,7 @@ def test_ctrl_c_that_a_wrapper_repeats_counts_once(box):
     assert job.wait() == 130 and box.marked("saved")
 
 
-def test_signal_sent_to_every_process_at_once_is_the_cause(box):
+def test_signal_sent_to_every_process_at_once_is_the_cause(box, both_modes):
     job = box.launch(2, "ready(); idle()")
     ranks = [psutil.Process(pid) for pid in box.ready(2)]
     supervisor = job.supervisor
@@ -101,7 +99,7 @@ def test_signal_sent_to_every_process_at_once_is_the_cause(box):
     assert "stopped by SIGTERM" in job.err and "first failure" not in job.err
 
 
-def test_launcher_works_when_sigchld_was_ignored(box):
+def test_launcher_works_when_sigchld_was_ignored(box, both_modes):
     via = ["env", "--ignore-signal=CHLD"]
     assert box.launch(2, "sys.exit(5)", via=via).wait() == 5
 
@@ -112,7 +110,7 @@ def start_in_shell(box, terminal):
     return [*box.ready(2), box.pid("daemon0")]
 
 
-def test_ctrl_z_stops_everything_and_fg_resumes_it(box):
+def test_ctrl_z_stops_everything_and_fg_resumes_it(box, both_modes):
     with Terminal(box) as terminal:
         pids = start_in_shell(box, terminal)
         terminal.type("\x1a")
