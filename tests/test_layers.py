@@ -98,3 +98,15 @@ def test_plain_launch_imports_no_feature_that_it_does_not_use(box):
     assert all(any(m.startswith(f"nodelaunch.{name}") for m in MODULES) for name in unused)
     assert not [name for name in unused if f" nodelaunch.{name}" in job.err]
     assert " tomllib" not in job.err and " psutil" not in job.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry_run"]])
+def test_plain_launch_loads_no_torch_and_no_feature_that_it_does_not_use(box, flags):
+    python = [sys.executable, "-X", "importtime", "-m", "nodelaunch"]
+    job = box.spawn([*python, *flags, "--no_python", "true"])
+    assert job.wait() == 0
+    imported = {line.split("|")[-1].strip() for line in job.err.splitlines()}
+    assert "nodelaunch.agent.attempt" in imported
+    features = {"warm.standbys", "snapshot.holder", "transport.stores", "remote", "slurm", "jobs"}
+    unused = {"torch", "numpy", "psutil", "asyncio", *(f"nodelaunch.{name}" for name in features)}
+    assert not imported & unused

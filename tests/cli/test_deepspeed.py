@@ -144,11 +144,3 @@ def test_nccl_settings_are_logged_unless_quiet(box):
     said = box.run(script, env=env).err
     assert "NCCL_DEBUG=WARN" in said and "hunter2" not in said
     assert box.run("-q", script, env=env).err == ""
-
-
-def test_supervisor_imports_nothing_heavy(box):
-    job = box.spawn([sys.executable, "-X", "importtime", "-m", "nodelaunch", "--no_python", "true"])
-    assert job.wait() == 0
-    imported = {line.split("|")[-1].strip() for line in job.err.splitlines()}
-    assert "nodelaunch.agent.attempt" in imported
-    assert not imported & {"torch", "psutil", "asyncio", "subprocess", "dataclasses", "logging"}

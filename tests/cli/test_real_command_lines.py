@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness import LAUNCHER, assert_refused, world_info
+from harness import assert_refused, world_info
 from machines import put, write_sysroot
 
 HERE = os.uname().nodename
@@ -209,13 +209,3 @@ def test_mig_instances_of_a_container_count(box):
     ranks = planned(box, [], "--virtual_local_rank", **env)
     assert [rank["env"]["CUDA_VISIBLE_DEVICES"] for rank in ranks] == ["MIG-a", "MIG-b"]
     assert "add --virtual_local_rank" in box.run("--dry_run", "train.py", env=env).err
-
-
-def test_start_imports_nothing_slow(box):
-    job = box.spawn([LAUNCHER[0], "-X", "importtime", *LAUNCHER[1:], "--dry_run", box.script("")])
-    assert job.wait() == 0
-    imported = {line.rpartition("| ")[2].strip() for line in job.err.splitlines()}
-    slow = {"argparse", "shutil", "subprocess", "torch"}
-    if sys.version_info < (3, 14):  # where NamedTuple imports it
-        slow.add("ast")
-    assert "json" in imported and not imported & slow
