@@ -30,9 +30,13 @@ class Cluster:
         return ["env", f"TESTBED_DIR={self.folder}", TESTBED, "on", host]
 
     def output(self, host, *command):
-        return subprocess.run(
-            [*self.on(host), *command], check=True, capture_output=True, text=True
-        ).stdout
+        return subprocess.check_output([*self.on(host), *command], text=True)
+
+    def await_empty_queue(self):
+        try:
+            until(lambda: not self.output("login", "squeue", "-h"), "the queue to empty", pause=0.2)
+        finally:
+            print(self.output("login", "scontrol", "show", "job"))  # shown if the test has failed
 
     def __enter__(self):
         return self

@@ -47,11 +47,11 @@ def need_torch(since=(1, 11)):
     need(version >= since, "torch {}.{}".format(*since))
 
 
-def until(condition, what="a condition", patience=PATIENCE):
+def until(condition, what="a condition", patience=PATIENCE, pause=0.01):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return value
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nodelaunch.cli.launch import error_for, run_launcher
+from nodelaunch.cli.launcher import error_for, run_launcher
 from nodelaunch.errors import RankError
 from nodelaunch.spec import values
 from nodelaunch.spec.flags import Spec

@@ -52,13 +52,7 @@ class Preflight:
         self._patience: float | None = None
 
     def run(self) -> int:
-        setup: m.Setup = self._receive()
-        if setup.protocol != VERSION:
-            raise LaunchError(
-                f"it has nodelaunch {__version__} with protocol {VERSION}, which cannot work with "
-                f"the driver's {setup.version} with {setup.protocol}; install the same version "
-                "everywhere"
-            )
+        setup = self._receive_setup()
         self._patience, claim = setup.lost_timeout, PortClaim()
         environ = self._look_around(setup)
         while not isinstance(asked := self._receive(), m.PlanAsked):
@@ -133,6 +127,20 @@ class Preflight:
         versions = f"nodelaunch {__version__} on Python {sys.version_info[0]}.{sys.version_info[1]}"
         self.send(m.Hello(versions, machine.host, visible_devices(machine)))
         return environ
+
+    def _receive_setup(self) -> m.Setup:
+        try:
+            setup: m.Setup = self._receive()
+        except ValueError:  # Another version's message has other fields.
+            theirs = "version"
+        else:
+            if setup.protocol == VERSION:
+                return setup
+            theirs = f"{setup.version} with {setup.protocol}"
+        raise LaunchError(
+            f"it has nodelaunch {__version__} with protocol {VERSION}, which cannot work with "
+            f"the driver's {theirs}; install the same version everywhere"
+        )
 
     def _receive(self) -> Any:
         while isinstance(message := self._inbox.receive(self._patience), m.To):

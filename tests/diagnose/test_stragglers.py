@@ -116,7 +116,7 @@ WORLD = Group("0", ((0, 6, 1),), 1, (Call(1, "all_reduce", 10**6, "Float"),))
 
 
 @pytest.mark.parametrize(
-    ("slow_from", "line", "is_pipeline", "ranks", "is_hardware", "is_the_nodes"),
+    ("slow_from", "line", "is_pipeline", "ranks", "is_hardware", "is_due_to_node"),
     [
         (0, 7, False, (0, 6, 1), False, True),  # the same work as the others
         (0, 8, False, (0, 6, 1), False, False),  # at a line of its own
@@ -128,15 +128,17 @@ WORLD = Group("0", ((0, 6, 1),), 1, (Call(1, "all_reduce", 10**6, "Float"),))
         (30, 8, False, (0, 6, 1), False, False),  # it has taken on a chore
     ],
 )
-def test_what_counts_against_a_node(slow_from, line, is_pipeline, ranks, is_hardware, is_the_nodes):
+def test_what_counts_against_a_node(
+    slow_from, line, is_pipeline, ranks, is_hardware, is_due_to_node
+):
     policy = StragglerPolicy()
     for now in range(slow_from + 11):
         work = (*((rank, 0.5) for rank in range(5)), (5, 0.95 if now >= slow_from else 0.5))
         lines = (*((rank, (7,)) for rank in range(5)), (5, (line if now >= slow_from else 7,)))
         report = Progress(0, 0, 0, True, work=work, lines=lines, has_transfers=is_pipeline)
         policy.observe([report], now)
-    policy.note_examined(SlownessReply(5, (), (WORLD._replace(spans=(ranks,)),), is_hardware))
-    assert policy.found.is_the_nodes == is_the_nodes
+    policy.on_reply(SlownessReply(5, (), (WORLD._replace(spans=(ranks,)),), is_hardware))
+    assert policy.found.is_due_to_node == is_due_to_node
 
 
 def test_rank_whose_peers_have_run_out_of_work_has_not_become_slower():
@@ -145,8 +147,8 @@ def test_rank_whose_peers_have_run_out_of_work_has_not_become_slower():
         work, line = 0.9 if now < 35 else 0.05, 7 if now < 32 else 5
         lines = ((0, (7,)), (1, (line,)))
         policy.observe([Progress(0, 0, 0, True, work=((0, 0.9), (1, work)), lines=lines)], now)
-    policy.note_examined(SlownessReply(0, (), (WORLD._replace(spans=((0, 2, 1),)),)))
-    assert policy.found.ranks == (0,) and not policy.found.is_the_nodes
+    policy.on_reply(SlownessReply(0, (), (WORLD._replace(spans=((0, 2, 1),)),)))
+    assert policy.found.ranks == (0,) and not policy.found.is_due_to_node
 
 
 def named(shares_by_second):
@@ -173,7 +175,7 @@ def test_a_rank_is_dropped_only_if_it_stays_slow_after_the_warning(slow_for, dro
         policy.observe([Progress(0, 0, 0, True, work=work)], now)
         if policy.found:
             policy.found = None
-            policy.put_on_probation(1, now)
+            policy.recheck(1, now)
         dropped += [now] * policy.has_stayed_slow(now)
     assert dropped == dropped_at
 

@@ -133,7 +133,7 @@ def test_killing_the_driver_and_its_srun_frees_the_allocation(box, run_with_slur
         for process in unneeded:
             process.send_signal(signum)
     until(lambda: not any(map(alive, ranks)), "the ranks to be stopped")
-    until(lambda: not run.cluster.output("login", "squeue", "-h"), "the allocation to end")
+    run.cluster.await_empty_queue()
     await_nothing_left(box)
 
 

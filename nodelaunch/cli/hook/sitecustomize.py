@@ -39,7 +39,7 @@ def _replace_a_launcher() -> None:
     if program == "-m":
         program = "-m " + sys.orig_argv[-len(sys.argv)].removeprefix("-m")
     if program in _ENTRIES:
-        command = _import("launch").launcher_command(_ENTRIES[program])
+        command = _import("launcher").launcher_command(_ENTRIES[program])
         os.execv(command[0], command + sys.argv[1:])
 
 
