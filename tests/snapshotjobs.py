@@ -4,6 +4,8 @@ import contextlib
 import json
 import subprocess
 
+import psutil
+
 from harness import need_root
 
 TELL = "--on_event=cat >>told"
@@ -32,6 +34,15 @@ def finished(box, *arguments, **options):
     job = train(box, *arguments, **options)
     assert job.wait() == 3
     return job
+
+
+def writer_of(job):
+    """The helper that is writing to disk just now, if any."""
+    for child in job.supervisor.children():
+        with contextlib.suppress(psutil.Error):
+            if "snapshot.writer" in " ".join(child.cmdline()):
+                return child
+    return None
 
 
 def steps_on_disk(box, folder="d"):

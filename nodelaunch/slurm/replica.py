@@ -46,10 +46,10 @@ def await_replica(path: str) -> str:
 def main(role: dict[str, Any], command: list[str]) -> None:
     env, index, port = os.environ, int(os.environ["RANK"]), claim_port()
     folder = f"{env['NODELAUNCH_RESULT_FOLDER']}/addresses"
-    if os.path.exists(
-        f"{os.path.dirname(folder)}/ended"
-    ):  # the job's SIGTERM came before this step began
-        os.kill(os.getppid(), signal.SIGTERM)
+    # The job's SIGTERM may have come before this step began. The agent then gets it from here.
+    if os.path.exists(f"{os.path.dirname(folder)}/ended"):
+        if (agent := os.getppid()) > 1:
+            os.kill(agent, signal.SIGTERM)
         signal.pause()
     os.makedirs(folder, exist_ok=True)
     own = f"{folder}/{role['name']}.{index}"

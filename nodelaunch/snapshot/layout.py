@@ -19,37 +19,53 @@ from nodelaunch.snapshot.header import ALIGNMENT, Entry, Header
 Form = tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, bool]
 
 
+# These classes are not made for each call. A class is a reference cycle, which would keep the
+# state's tensors, and their GPU memory, until the garbage collector next ran.
+class _SkeletonPickler(pickle.Pickler):
+    """Pickles each tensor as its number in `tensors`."""
+
+    def __init__(self, file: io.BytesIO, is_replicated: bool) -> None:
+        super().__init__(file, protocol=2)  # torch.load needs protocol 2.
+        self.tensors: list[torch.Tensor] = []
+        self.forms: list[Form] = []
+        self._at_address: dict[int, list[int]] = {}
+        self._is_replicated = is_replicated
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is not torch.Tensor:
+            if self._is_replicated and type(value).__name__ == "DTensor":
+                _refuse_shards(value)
+            return None
+        if value.layout is not torch.strided or value.is_quantized or value.is_meta:
+            return None
+        form = (value.dtype, value.shape, value.stride(), value.device, value.requires_grad)
+        known = self._at_address.setdefault(value.data_ptr(), [])
+        for number in known:  # Tied tensors are saved once.
+            if self.forms[number] == form and _signs(self.tensors[number]) == _signs(value):
+                return number
+        known.append(len(self.tensors))
+        self.tensors.append(value)
+        self.forms.append(form)
+        return known[-1]
+
+
+class _SkeletonUnpickler(pickle.Unpickler):
+    def __init__(self, skeleton: bytes, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton), encoding="utf-8")
+        self._tensors = tensors
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self._tensors[number]
+
+
 class Packed:
     """Subclasses, such as DTensor and Parameter, and sparse tensors pickle as plain ones."""
 
     def __init__(self, state: object, is_replicated: bool) -> None:
-        tensors: list[torch.Tensor] = []
-        forms: list[Form] = []
-        at_address: dict[int, list[int]] = {}
-        tensor, strided, self.tensors = torch.Tensor, torch.strided, tensors
-
-        def number_of(value: Any) -> int | None:
-            if type(value) is not tensor:
-                if is_replicated and type(value).__name__ == "DTensor":
-                    _refuse_shards(value)
-                return None
-            if value.layout is not strided or value.is_quantized or value.is_meta:
-                return None
-            form = (value.dtype, value.shape, value.stride(), value.device, value.requires_grad)
-            known = at_address.setdefault(value.data_ptr(), [])
-            for number in known:  # tied tensors are saved once
-                if forms[number] == form and _signs(tensors[number]) == _signs(value):
-                    return number
-            known.append(len(tensors))
-            tensors.append(value)
-            forms.append(form)
-            return known[-1]
-
-        class Pickler(pickle.Pickler):
-            persistent_id = staticmethod(number_of)
-
-        Pickler(skeleton := io.BytesIO(), protocol=2).dump(state)  # torch.load needs protocol 2.
-        start, table, self.host_size = _lay_out(tuple(forms))
+        pickler = _SkeletonPickler(skeleton := io.BytesIO(), is_replicated)
+        pickler.dump(state)
+        self.tensors = pickler.tensors
+        start, table, self.host_size = _lay_out(tuple(pickler.forms))
         self.header = Header(start, table, skeleton.getvalue())
         self.size = self.header.end
 
@@ -102,8 +118,7 @@ def _dense_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ..
 
 def unpack(header: Header, tensors: Sequence[torch.Tensor], weights_only: bool) -> Any:
     if not (weights_only and header.is_from_disk):
-        unpickler = type("Unpickler", (pickle.Unpickler,), {"persistent_load": tensors.__getitem__})
-        return unpickler(io.BytesIO(header.skeleton), encoding="utf-8").load()
+        return _SkeletonUnpickler(header.skeleton, tensors).load()
     from nodelaunch.snapshot.safeloading import unpickle_safely
 
     try:

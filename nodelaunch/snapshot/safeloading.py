@@ -14,8 +14,8 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 def unpickle_safely(skeleton: bytes, tensors: Sequence[torch.Tensor]) -> Any:
     """Raises pickle.UnpicklingError for a value that could run code."""
-    kind = type("Unpickler", (Unpickler,), {"persistent_load": tensors.__getitem__})
-    unpickler = kind(io.BytesIO(skeleton), encoding="utf-8")
+    unpickler: Any = Unpickler(io.BytesIO(skeleton), encoding="utf-8")
+    unpickler.persistent_load = tensors.__getitem__
     if b"cnumpy" not in skeleton or torch.torch_version.TorchVersion(torch.__version__) < "2.6":
         return unpickler.load()
     # The script's own are left out below, as the context would remove them when it ends.

@@ -9,7 +9,7 @@ import zipfile
 
 import psutil
 import pytest
-from snapshotjobs import finished, small_disk, steps_on_disk, told, train
+from snapshotjobs import finished, small_disk, steps_on_disk, told, train, writer_of
 
 from harness import alive, assert_refused, until
 from machines import write_sysroot
@@ -212,11 +212,10 @@ def test_stuck_write_holds_up_neither_the_ranks_nor_a_restart(box):
     job = box.launch(1, source, "--snapshot_dir=d", "--snapshot_interval=0", "--max_restarts=1")
 
     def freeze_a_writer():
-        for child in job.supervisor.children():
+        if writer := writer_of(job):
             with contextlib.suppress(psutil.Error):
-                if "snapshot.files" in " ".join(child.cmdline()):
-                    child.suspend()
-                    return alive(child) and child
+                writer.suspend()
+                return alive(writer) and writer
         return None
 
     writer = until(freeze_a_writer)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from snapshotjobs import writer_of
 
 from harness import NOBODY, ROOT, TRAIN, need, until
 from machines import write_sysroot
@@ -138,16 +139,36 @@ def test_kills_at_random_moments_change_no_bit(box, kills):
         pids, steps = zip(*found, strict=True)
         assert len(set(steps)) == 1
         time.sleep(chance.uniform(0, 0.04))  # the random moment
-        for helper in job.supervisor.children() if chance.random() < 0.2 else ():
-            with contextlib.suppress(psutil.Error):
-                if "snapshot.files" in " ".join(helper.cmdline()):
-                    helper.kill()
+        if chance.random() < 0.2:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                until(lambda: writer_of(job), "a write to disk", pause=0.002).kill()
         if attempt == kills - 1:
             box.mark("finish")
         psutil.Process(int(chance.choice(pids))).kill()
     assert job.wait() == 0 and job.out.count("bit for bit") == 3 and int(steps[0]) > kills / 4
     for path in box.path.glob("d/*/*.pt"):
         assert zipfile.ZipFile(path).testzip() is None
+
+
+def test_tensors_are_freed_as_soon_as_the_script_lets_go_of_them(box):
+    source = """
+        import gc, torch, weakref; from nodelaunch import snapshot
+        gc.disable()
+        def is_freed(tensor):
+            reference = weakref.ref(tensor); del tensor
+            return reference() is None
+        def saved(step):
+            snapshot.save(step, tensor := torch.ones(9))
+            return tensor
+        if loaded := snapshot.load():
+            loaded = list(loaded)
+            print("from disk", is_freed(loaded.pop()))
+        else:
+            print(is_freed(saved(1)), is_freed(saved(2)), is_freed(list(snapshot.load()).pop()))
+    """
+    for expected in ("True True True\n", "from disk True\n"):
+        job = box.launch(1, source, "--snapshot_dir=d")
+        assert job.wait() == 0 and job.out == expected
 
 
 def test_first_save_imports_nothing_more_of_torch(box):
