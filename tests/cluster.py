@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
+from pathlib import Path
 
 import psutil
 
@@ -31,6 +33,11 @@ class Cluster:
 
     def output(self, host, *command):
         return subprocess.check_output([*self.on(host), *command], text=True)
+
+    def configure_slurm(self, name, value):
+        path = Path(self.folder, "slurm/slurm.conf")
+        path.write_text(re.sub(rf"(?m)^{name}=.*", f"{name}={value}", path.read_text()))
+        self.output("login", "scontrol", "reconfigure")
 
     def await_empty_queue(self):
         try:

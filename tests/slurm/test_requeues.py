@@ -71,14 +71,16 @@ def test_warning_and_requeue_outlive_the_first_node(box, requeues):
     flags += [f"--requeue={requeues}", "--warning_signal=USR1", "--warning_time=240"]
     flags += ["--rdzv_conf=keep_alive_interval=0.5,last_call_timeout=60"]
     with Cluster(4, slurm=True) as cluster:
+        # Once Slurm has noticed the loss, it refuses a new time limit unless it has a database.
+        cluster.configure_slurm("SlurmdTimeout", 600)
         login = cluster.on("login")
         assert box.run("submit", *flags, box.script(source), via=login).status == 0
         box.read("0-node1"), box.read("0-node2")
         cluster.control("crash", "node1")
         box.read("0-node3")
-        cluster.output("login", "scontrol", "update", "nodename=node1", "state=down", "reason=test")
         assert not box.marked("warned0")
         cluster.output("login", "scontrol", "update", "jobid=1", "timelimit=4")
+        cluster.output("login", "scontrol", "update", "nodename=node1", "state=down", "reason=test")
         box.read("warned0"), box.read("warned1")
         assert box.run("wait", "1", via=login).status == 0
         report = json.loads(box.run("report", "1", "--json", via=login).out)
