@@ -8,6 +8,7 @@ import sys
 import time
 
 # Collections are a third of what it costs to import torch and to exit, which most tests wait for.
+GIVEN_THRESHOLD = gc.get_threshold()
 gc.set_threshold(200_000)
 atexit.register(gc.freeze)
 

@@ -9,6 +9,7 @@ import psutil
 from harness import need_root
 
 TELL = "--on_event=cat >>told"
+ONE_IMPORT = "--preload=torch"  # Importing torch in each rank and attempt would be most of a test.
 COUNTS = """
     import torch; from nodelaunch import snapshot
     is_replicated, last = sys.argv[1] == "replicated", int(sys.argv[2])
@@ -27,6 +28,8 @@ def train(box, ranks, *arguments, flags=(), name="train.py", folder="d", **optio
     for path in box.path.glob("marks/ready*"):
         path.unlink()
     flags = [f"--nproc={ranks}", TELL, *([f"--snapshot_dir={folder}"] if folder else []), *flags]
+    if ranks > 1:
+        flags.append(ONE_IMPORT)
     return box.start(*flags, box.script(COUNTS, name), *arguments, **options)
 
 

@@ -23,6 +23,7 @@ print(json.dumps({
     "path": sys.path,
     "cwd": os.getcwd(),
     "flags": str(sys.flags),
+    "collector": [gc.isenabled(), GIVEN_THRESHOLD],
     "env": {k: [v, os.fsdecode(libc.getenv(os.fsencode(k)))] for k, v in os.environ.items() if k not in varying},
     "stdio": [[f.name, f.encoding, f.errors, f.isatty(), f.seekable()] for f in (sys.stdin, sys.stdout, sys.stderr)],
     "stdin": sys.stdin.read(),

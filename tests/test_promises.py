@@ -94,7 +94,7 @@ def test_snapshot_folder_opens(box, kind, version):
         assert state["tied"].data_ptr() == state["weight"].data_ptr()
         print(step, state["weight"].dtype, state["column"].tolist(), state["lr"])
     """
-    job = box.launch(2, script, "--snapshot_dir=d")
+    job = box.launch(2, script, "--snapshot_dir=d", "--preload=torch")
     assert job.wait() == 0
     assert job.out.count("7 torch.bfloat16 [1, 4] [0.5, None, 'cosine']") == 2
 

@@ -19,7 +19,7 @@ def test_four_ranks_reach_the_loss_of_one_process_across_a_resume(box):
     need_torch()
     cpu = {"CUDA_VISIBLE_DEVICES": ""}
     alone = box.run("--nproc_per_node=1", TRAIN, "--steps=40", "--every=1", env=cpu)
-    four = ["--nproc_per_node=4", TRAIN, "--checkpoint=lm.pt"]
+    four = ["--nproc_per_node=4", "--preload=torch,torch._dynamo", TRAIN, "--checkpoint=lm.pt"]
     assert box.run(*four, "--steps=20", env=cpu).status == 0
     resumed = box.run(*four, "--steps=40", env=cpu)
     assert "world of 4, gloo, from step 20" in resumed.out

@@ -52,7 +52,8 @@ class ForkServer:
         home = os.getcwd() if as_module else os.path.dirname(os.path.realpath(sys.argv[0]))
         sys.path.insert(0, home)  # as it will be for the script
         self._undoings = self._watch()
-        self._import_modules()
+        with process.RareCollections():
+            self._import_modules()
         await_rank(self._serve())
         sys.path.remove(home)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -93,3 +94,16 @@ def remove_temporary_folders() -> None:
     """As at a normal exit, but without the atexit handlers, which belong to a rank."""
     if weakref := sys.modules.get("weakref"):
         weakref.finalize._exitfunc()
+
+
+class RareCollections:
+    """For imports, which make little garbage. Looking for it is a fifth of torch's import time."""
+
+    def __enter__(self) -> None:
+        self._usual = gc.get_threshold()
+        self._rare = (200_000, *self._usual[1:])
+        gc.set_threshold(*self._rare)
+
+    def __exit__(self, *_: object) -> None:
+        if gc.get_threshold() == self._rare:  # Otherwise an imported module has chosen its own.
+            gc.set_threshold(*self._usual)

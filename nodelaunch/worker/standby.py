@@ -36,7 +36,8 @@ class Standby:
         while True:
             while steps and not self._line.has_message():
                 self._yielding.begin_slice()
-                self._imports.take(steps.pop(0), order["unknown"], order["left_out"])
+                with process.RareCollections():
+                    self._imports.take(steps.pop(0), order["unknown"], order["left_out"])
             if order and not steps:
                 if self._imports.is_spoilt:
                     self._leave()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from snapshotjobs import writer_of
+from snapshotjobs import ONE_IMPORT, writer_of
 
 from harness import NOBODY, ROOT, TRAIN, need, until
 from machines import write_sysroot
@@ -192,7 +192,7 @@ def test_rank_that_runs_ahead_keeps_the_complete_step(box):
         for step in range(2, 9): snapshot.save(step, "too new")
         mark("ahead"); idle()
     """
-    job = box.launch(2, source, "--max_restarts=1", "--log_dir=logs")
+    job = box.launch(2, source, "--max_restarts=1", "--log_dir=logs", ONE_IMPORT)
     assert job.wait() == 0 and job.err.count("saves are being skipped: ") == 1
     assert "6 saves did not become a snapshot" in job.err.splitlines()[-1]
     assert "6 saves did not become a snapshot" in box.run("report", "logs").out
@@ -211,7 +211,7 @@ def test_state_that_keeps_failing_is_left_for_an_older_one(box):
             snapshot.save(1, "good"); snapshot.save(2, state := "poisoned")
         sys.exit(state == "poisoned")
     """
-    job = box.launch(1, source, "--max_restarts=5", "--log_dir=logs")
+    job = box.launch(1, source, "--max_restarts=5", "--log_dir=logs", ONE_IMPORT)
     assert job.wait() == 0 and job.out.split()[1::2] == ["0", "2", "2", "1"]
     assert "going back from step 2 to step 1: 2 attempts have failed without passing" in job.err
     assert list(box.path.glob("nodelaunch-jobs/*/snapshots/step-000000002-*/*.pt"))
@@ -229,7 +229,7 @@ def test_newest_state_is_used_again_once_an_older_has_failed_alike(box):
         if ATTEMPT < 9: raise ConnectionRefusedError(f"try {ATTEMPT}")
         ready(); idle()
     """
-    job = box.launch(1, source, "--max_restarts=20", "--restart_backoff=0")
+    job = box.launch(1, source, "--max_restarts=20", "--restart_backoff=0", ONE_IMPORT)
     box.ready(1)
     until(lambda: job.out.count("\n") == 10, "the last attempt's line to be relayed")
     assert job.out.split()[1::2] == ["0", "399", "399", "100", *["399"] * 6]
@@ -246,7 +246,7 @@ def test_replicated_step_is_complete_only_once_every_rank_has_reached_it(box):
             snapshot.save(step, step, replicated=True)
         sys.exit(1)
     """
-    job = box.launch(2, source, "--max_restarts=1")
+    job = box.launch(2, source, "--max_restarts=1", ONE_IMPORT)
     assert job.wait() == 0 and job.out == "from 2\n" * 2
 
 
@@ -389,8 +389,9 @@ def test_ordinary_user_has_snapshots(public):
 @pytest.mark.slow
 def test_examples_resume_to_the_same_weights(box, script):
     words = ["--nproc=2", "--max_restarts=1", "--snapshot_dir"]
-    calm = box.run(*words, "calm", *script, "--steps=20")
+    quickly = "--preload=torch,torch._dynamo"
+    calm = box.run(quickly, *words, "calm", *script, "--steps=20")
     killed = box.run(*words, "d", *script, "--steps=12", "--crash_at=8")
-    resumed = box.run(*words, "d", *script, "--steps=20")
+    resumed = box.run(quickly, *words, "d", *script, "--steps=20")
     assert re.search("from step [67]\n", killed.out) and "from step 12\n" in resumed.out
     assert calm.out.splitlines()[-1] == resumed.out.splitlines()[-1] and "weights" in calm.out

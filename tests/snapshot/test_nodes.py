@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from snapshotjobs import TELL, small_disk, steps_on_disk, told
+from snapshotjobs import ONE_IMPORT, TELL, small_disk, steps_on_disk, told
 
 from cluster import Cluster, await_nothing_left
 from harness import LAUNCHER, free_port, until
@@ -32,7 +32,7 @@ TRAINS = """
 
 
 def run(box, cluster, hosts, *words):
-    flags = [*box.flags, f"--host=node[1-{hosts}]", "--nproc=2", "--max_restarts=1", TELL]
+    flags = [ONE_IMPORT, f"--host=node[1-{hosts}]", "--nproc=2", "--max_restarts=1", TELL]
     job = box.spawn([*cluster.on("login"), *LAUNCHER, "run", *flags, *words])
     box.read("node2")
     return job, psutil.Process(box.pid("node1"))
@@ -114,7 +114,7 @@ FAILS_ON_NODE2 = """
 @pytest.mark.slow
 def test_node_that_keeps_failing_costs_no_step(box, cluster, hosts, nodes, failures):
     flags = [f"--host=node[1-{hosts}]", f"--nnodes={nodes}", "--nproc=1", "--max_restarts=5"]
-    words = [*flags, box.script(FAILS_ON_NODE2), failures]
+    words = [*flags, ONE_IMPORT, box.script(FAILS_ON_NODE2), failures]
     job = box.spawn([*cluster.on("login"), *LAUNCHER, "run", *words])
     assert job.wait() == 0 and job.out.count(f"from {2 * failures} in a world of 2") == 2
     assert ("node2 is dropped" in job.err) == (hosts == 3)
@@ -140,7 +140,8 @@ def test_agents_write_by_themselves_when_the_driver_is_lost(box, cluster):
 def test_elastic_agents_share_one_folder_and_wait_for_as_many_as_its_shards_need(box):
     def agent(port):
         flags = ["--nnodes=1:2", "--nproc=1", "--rdzv_backend=c10d", "--snapshot_dir=d"]
-        return box.start(*flags, f"--rdzv_endpoint=127.0.0.1:{port}", "train.py", "sharded")
+        flags += [ONE_IMPORT, f"--rdzv_endpoint=127.0.0.1:{port}"]
+        return box.start(*flags, "train.py", "sharded")
 
     box.script(
         TRAINS.replace("is_done or (", "is_done or (dist.get_world_size() == 2 and ready(), ")
