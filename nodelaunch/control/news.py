@@ -75,7 +75,8 @@ class Setback(NamedTuple):
 
 
 class Status(NamedTuple):
-    phase: str  # "forming", "running", "stopping" or "ended"
+    # As users see it: "forming", "running", "stopping" (also for SAVING) or "ended" (FINISHED).
+    phase: str
     attempt: int
     restarts: int
     restarts_left: int

@@ -125,7 +125,7 @@ class Resume(NamedTuple):
     After "read" or "fetch" the nodes offer again, until the action is "use" or "refuse".
     """
 
-    turn: int  # Counts the rounds of offers within an attempt.
+    turn: int  # Which round of `Offered` it answers, counted within the attempt.
     action: str  # "use" the snapshot, "read" it from disk, "fetch" it from `sender`, or "refuse".
     snapshot: Snapshot = Snapshot()
     sender: int = 0  # The rank that sends the snapshot to the nodes that lack it.

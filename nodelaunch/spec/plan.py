@@ -284,7 +284,8 @@ def interpreter(machine: Machine) -> str:
 
 def _command(spec: Spec, machine: Machine, local_rank: int, as_told: str) -> tuple[str, ...]:
     words = spec.words
-    if not spec.world_info:  # under DeepSpeed's flags, this text is the script's own
+    # torchrun fills in ${local_rank} in a script's arguments. DeepSpeed passes it on unchanged.
+    if not spec.world_info:
         words = tuple(word.replace("${local_rank}", str(local_rank)) for word in words)
     script, *arguments = words
     if spec.passes_local_rank:

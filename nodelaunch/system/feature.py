@@ -1,7 +1,7 @@
 """The face between an agent and its features: warm starts, snapshots, diagnosis and records.
 
-A feature knows the job through `NodeJob`, and the agent calls it through `Feature`. So neither
-imports the other.
+A feature knows the job through `NodeJob`, and so never imports the agent. `Feature` has the calls
+that the agent makes to all of them alike.
 """
 
 from __future__ import annotations
