@@ -89,24 +89,14 @@ def test_agent_does_not_know_who_started_it():
     ]
 
 
-def test_plain_launch_imports_no_feature_that_it_does_not_use(box):
-    command = [sys.executable, "-X", "importtime", "-m", "nodelaunch", "--no_python", "true"]
-    job = box.spawn(command)
-    assert job.wait() == 0 and " nodelaunch.agent.attempt\n" in job.err
-    unused = ["remote", "slurm", "jobs", "cli.launch", "warm.standby", "warm.preload"]
-    unused += ["snapshot.client", "snapshot.holder", "diagnose.queries", "transport.store"]
-    assert all(any(m.startswith(f"nodelaunch.{name}") for m in MODULES) for name in unused)
-    assert not [name for name in unused if f" nodelaunch.{name}" in job.err]
-    assert " tomllib" not in job.err and " psutil" not in job.err
-
-
 @pytest.mark.parametrize("flags", [[], ["--dry_run"]])
 def test_plain_launch_loads_no_torch_and_no_feature_that_it_does_not_use(box, flags):
     python = [sys.executable, "-X", "importtime", "-m", "nodelaunch"]
     job = box.spawn([*python, *flags, "--no_python", "true"])
-    assert job.wait() == 0
-    imported = {line.split("|")[-1].strip() for line in job.err.splitlines()}
-    assert "nodelaunch.agent.attempt" in imported
-    features = {"warm.standbys", "snapshot.holder", "transport.stores", "remote", "slurm", "jobs"}
-    unused = {"torch", "numpy", "psutil", "asyncio", *(f"nodelaunch.{name}" for name in features)}
-    assert not imported & unused
+    assert job.wait() == 0 and " nodelaunch.agent.attempt\n" in job.err
+    features = ["remote", "slurm", "jobs", "cli.launch", "warm.standby", "warm.preload"]
+    features += ["snapshot.client", "snapshot.holder", "diagnose.queries", "transport.store"]
+    assert all(any(m.startswith(f"nodelaunch.{name}") for m in MODULES) for name in features)
+    unused = ["torch", "numpy", "psutil", "asyncio", "tomllib"]
+    unused += [f"nodelaunch.{name}" for name in features]
+    assert not [name for name in unused if f" {name}" in job.err]
