@@ -78,6 +78,11 @@ def format_ranges(numbers: Iterable[int]) -> str:
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in spans)
 
 
+def listed(names: Sequence[str], most: int = 8) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """For a message, as in: rank 2, or ranks 0-1,3."""
     numbers = set(ranks)

@@ -2,14 +2,20 @@
 
 import contextlib
 import json
+import re
 import subprocess
 
 import psutil
 
-from harness import need_root
+from harness import ROOT, need_root
 
 TELL = "--on_event=cat >>told"
 ONE_IMPORT = "--preload=torch"  # Importing torch in each rank and attempt would be most of a test.
+PARALLEL = str(ROOT / "tests/parallel.py")
+ONE_IMPORT_OF_ALL = (
+    "--preload=torch._dynamo,torch.distributed.fsdp,torch.distributed.pipelining,"
+    "torch.distributed.optim,torch.distributed.checkpoint,torchdata.stateful_dataloader"
+)
 COUNTS = """
     import torch; from nodelaunch import snapshot
     is_replicated, last = sys.argv[1] == "replicated", int(sys.argv[2])
@@ -50,6 +56,12 @@ def writer_of(job):
 
 def steps_on_disk(box, folder="d"):
     return sorted({int(p.parent.name.split("-")[1]) for p in box.path.glob(f"{folder}/step*/*.pt")})
+
+
+def losses(*jobs):
+    """Of tests/parallel.py, by step. A step that was done again has its last loss."""
+    found = re.findall(r"step (\d+) loss (\S+)", "".join(job.out for job in jobs))
+    return {int(step): float(loss) for step, loss in found}
 
 
 def told(box, name):

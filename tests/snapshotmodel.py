@@ -11,6 +11,7 @@ from simulation import Fault, Node, Scenario, Simulation
 from nodelaunch.control import commands as do
 from nodelaunch.control import lineage
 from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control.guests import SendReplicas, Slot, StartReplicator
 from nodelaunch.control.lifecycle import WriteAlone
 from nodelaunch.control.news import JobEvent
 from nodelaunch.control.slots import Reply, Slots, Task
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     calls_load: bool
     write_time: float
     has_room: bool  # for a third copy
+    transfer_time: float  # of a replica; 0 for no replicas
 
 
 class Story(NamedTuple):
@@ -49,7 +51,7 @@ def make_story(choose):
             for _ in range(choose(0, 4))
         )
         terms = (bool(choose(0, 1)), 12, (0.01, 0.2)[choose(0, 1)], faults, choose(0, 1 << 30))
-        disk = ((0.1, 1, 4)[choose(0, 2)], bool(choose(0, 1)))
+        disk = ((0.1, 1, 4)[choose(0, 2)], bool(choose(0, 1)), (0, 0.1, 2)[choose(0, 2)])
         jobs.append(Job(Scenario(least, most, nodes, *terms), choose(0, 5) > 0, *disk))
     return Story(bool(choose(0, 1)), tuple(jobs))
 
@@ -95,7 +97,8 @@ class Disk:
 
     def prune(self, order, has_damage):
         self.mark_whole(order.copy, order.used_by)
-        for copy in lineage.to_prune([s.record for s in self.steps.values()], order.copy, KEEP):
+        records = [step.record for step in self.steps.values()]
+        for copy in lineage.to_prune(records, order.copy, KEEP) if order.may_delete else ():
             state, self.deleted = self.steps.pop(copy).state, self.deleted + 1
             heirs = [step for step in self.steps.values() if step.state.descends_from(state)]
             assert any(step.is_whole or has_damage for step in heirs), (
@@ -110,6 +113,7 @@ class HoldingNode(Node):
         self.slots = Slots(f"node{number}", 2, True, lambda *_: sim.job.has_room)
         self.memory, self.states = {}, {}  # by slot; by local rank
         self.has_begun = False
+        self.round, self.arriving = object(), []  # of the replicator
         self.written_alone = set()
         self.writing, self.pruned, self.saves = 0, 0, [0, 0]
         super().__init__(sim, number)
@@ -127,6 +131,9 @@ class HoldingNode(Node):
             return
         match order.command:
             case m.Commit():
+                replicate = order.command.replicate
+                if replicate and replicate.port and not self.slots.has_slots_for_replicas:
+                    self.slots.make_slots_for_replicas([[Slot(), Slot()] for _ in "01"], [])
                 self.slots.on_commit(order.command)
             case m.Resume() if self.runs(order.attempt):
                 self.slots.on_resume(order.command)
@@ -144,8 +151,43 @@ class HoldingNode(Node):
                 self.writing += 1
                 seconds = self.sim.job.write_time * self.sim.chance.uniform(0.5, 1)
                 self.sim.after(seconds, self.write, item)
+            elif isinstance(item, StartReplicator):
+                self.round = object()
+                self.sim.after(0.2, self.on_replicator_ready, self.round)
+            elif isinstance(item, SendReplicas):
+                self.sim.after(0.01, self.offer_replicas, self.round, self.attempt, item)
             else:
                 self.send(item)
+
+    # Replicas
+
+    def on_replicator_ready(self, round):
+        if self.is_alive and round is self.round:
+            self.slots.guests.on_ready(1)
+            self.drain()
+
+    def offer_replicas(self, round, attempt, order):
+        sim, (node_rank, nodes, *_) = self.sim, self.place
+        if not (self.is_alive and round is self.round):
+            return
+        members = (node for node in sim.nodes if node.runs(attempt))
+        partner = next((n for n in members if n.place.node_rank == (node_rank + 1) % nodes), None)
+        ranks, complete = [slot.rank for slot in order.slots], partner and partner.slots.commit.complete
+        if partner and (given := partner.slots.guests.accept(order.copy, ranks, complete)):
+            partner.memory.update(dict.fromkeys(given))
+            partner.arriving += given
+            seconds = sim.job.transfer_time * sim.chance.uniform(0.5, 1)
+            sim.after(seconds, self.deliver, round, order, partner, partner.round, given)
+        else:
+            sim.after(0.1, self.offer_replicas, round, attempt, order)
+
+    def deliver(self, round, order, partner, partners_round, given):
+        if self.is_alive and partner.is_alive and (round, partners_round) == (self.round, partner.round):
+            for slot, guest in zip(order.slots, given, strict=True):
+                assert slot.copy == order.copy, "a copy changed while it was sent"
+                partner.memory[guest] = self.memory[slot]
+            partner.slots.guests.on_arrived(given)
+            partner.drain()
 
     # The ranks
 
@@ -162,9 +204,8 @@ class HoldingNode(Node):
 
     def offer(self, rank):
         steps = tuple(self.sim.disk.listed(*self.place[2:4]))
-        self.slots.on_offer(
-            m.Offer(rank, True, steps, tuple(s.copy.origin for s in steps)), "d", ""
-        )
+        origins = tuple(step.copy.origin for step in steps)
+        self.slots.on_offer(m.Offer(rank, True, steps, origins, store_port=1), "d", "")
 
     def train_from(self, rank, state):
         self.states[rank], self.goals[rank] = state, (state.step if state else 0) + STEPS
@@ -229,7 +270,13 @@ class HoldingNode(Node):
         else:
             if grant.must_fill:
                 step, problem = sim.disk.steps.get(copy), ""
-                if resume.action == "fetch":
+                if resume.action == "fetch" and copy.world:
+                    sender = dict(resume.senders)[own]
+                    places = sim.places[self.attempt].items()
+                    (name,) = (n for n, place in places if place.first_rank == sender // 2 * 2)
+                    (node,) = (node for node in sim.nodes if node.name == name)
+                    self.memory[slot] = node.memory[node.slots.shards_of(copy)[own]]
+                elif resume.action == "fetch":
                     self.memory[slot] = (sim.shelf.states[copy], own)
                 elif step and (own if copy.world else 0) in step.ranks:
                     self.memory[slot] = (step.state, own)
@@ -239,6 +286,8 @@ class HoldingNode(Node):
             self.offer(rank)
 
     def end_ranks(self):
+        self.round = object()
+        self.slots.guests.on_replicator_gone(self.arriving)
         self.slots.end_attempt()
         self.drain()
 
@@ -277,15 +326,18 @@ class HoldingNode(Node):
         self.writing -= 1
         self.slots.on_written(task)
         if task.write.serial:
-            self.send(m.Written(task.write.serial, "d", problem))
+            ranks = sim.disk.steps[copy].ranks if copy in sim.disk.steps else ()
+            shards = f"{sum(1 << rank for rank in ranks):x}"
+            self.send(m.Written(task.write.serial, "d", problem, shards=shards))
         self.drain()
         self.act()
 
     def take_step(self, step):
         if isinstance(step, WriteAlone):
-            for copy in set(self.slots.unwritten(step.with_unconfirmed)) - self.written_alone:
-                self.written_alone.add(copy)
-                self.slots.write(m.Write(0, copy, "", True))
+            for write in self.slots.unwritten(step.with_unconfirmed):
+                if write.copy not in self.written_alone:
+                    self.written_alone.add(write.copy)
+                    self.slots.write(write)
             self.drain()
         super().take_step(step)
 
@@ -309,11 +361,13 @@ class JobSimulation(Simulation):
         self.bad_nodes, self.is_refused = set(), False
         self.made, self.setbacks, self.loaded = {}, {}, {}  # by attempt, and the last by origin
         self.newest, self.finish, self.events = None, None, []
+        self.protected = None  # A state, with the nodes that hold it and its replicas.
         self.may_lose = any(fault.kind in LOSSES for fault in job.scenario.faults)
         super().__init__(job.scenario)
 
     def spec_for(self, scenario):
-        return super().spec_for(scenario).replace(snapshot_interval=1, hang_timeout=None)
+        flags = {"snapshot_interval": 1, "snapshot_replicas": int(self.job.transfer_time > 0)}
+        return super().spec_for(scenario).replace(**flags, hang_timeout=None)
 
     def next_state(self, attempt, parent):
         """The same on every rank."""
@@ -347,6 +401,9 @@ class JobSimulation(Simulation):
         if isinstance(decision, JobEvent):
             self.events.append(decision.event)
         command = decision.command if isinstance(decision, do.Order) else None
+        if isinstance(command, m.Commit) and (order := command.replicate):
+            if order.protected.origin == command.origin and decision.attempt in self.places:
+                self.protected = self.shelf.states[order.protected], self.places[decision.attempt]
         if isinstance(command, m.Commit) and command.complete.origin == command.origin:
             state = self.shelf.states[command.complete]
             size = next(iter(self.places[max(self.places)].values())).size
@@ -377,10 +434,19 @@ class JobSimulation(Simulation):
             if is_deliberate and not self.shelf.has_damage:
                 kept = [each.state for each in self.disk.steps.values() if each.is_whole]
                 assert before in kept, "going back has destroyed the state that it left"
+        if self.protected and not (setback and "attempts have failed" in setback.text):
+            protected, holders = self.protected
+            if len(holders.keys() - self.places[attempt].keys()) <= 1 and not self.has_left(protected):
+                assert step >= protected.step, "the loss of one node has cost a protected step"
+                self.events += ["rescued"] * bool(holders.keys() - self.places[attempt].keys())
+        self.protected = None
         if not state:
             was_whole = [each for each in self.disk.steps.values() if each.record.was_whole]
             assert not was_whole, "a job has started afresh, with steps on disk"
         self.newest, self.disk.newest = state, None
+
+    def has_left(self, state):
+        return not (self.newest and self.newest.descends_from(state))
 
     def is_unknown_to_a_successor(self, state):
         """A coordinator can die with a decision that only lost nodes have heard, or none."""

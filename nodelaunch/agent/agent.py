@@ -22,7 +22,7 @@ from nodelaunch.control.lifecycle import (
     WriteAlone,
 )
 from nodelaunch.control.news import News, RankState
-from nodelaunch.control.snapshotmessages import Offered, Saved, Written
+from nodelaunch.control.snapshotmessages import Offered, Replicated, Saved, Written
 from nodelaunch.diagnose.blame import fates
 from nodelaunch.diagnose.feature import Diagnosis
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError
@@ -41,7 +41,7 @@ from nodelaunch.warm.starts import ColdStarts, choose_starts
 
 _WAIT_INTERVAL = 0.5  # How often an idle agent says what it waits for, and tends its standbys.
 # These hold nothing that a rank has printed, and are too frequent to be searched for secrets.
-_WITHOUT_OUTPUT = on.Beat | on.Joined | Saved | Offered | Written
+_WITHOUT_OUTPUT = on.Beat | on.Joined | Saved | Replicated | Offered | Written
 
 
 class Agent:
@@ -178,7 +178,8 @@ class Agent:
         has_failed = bool(reason and reason.is_failure and not self._signals.stop)
         stacks = self._diagnosis.on_failure(own, interruption()) if has_failed else ()
 
-        self._last = outcome = attempt.stop(lifecycle.grace)
+        waited = self._await_last_save(attempt) if reason or self._signals.stop else 0
+        self._last = outcome = attempt.stop(lambda: max(lifecycle.grace() - waited, 0))
         if not (reason or self._signals.stop):  # --fail_on can match a last line with no end.
             own = outcome.cause
         job.end_attempt(plan)
@@ -201,6 +202,17 @@ class Agent:
         )
         self._records.on_stopped(stopped)
         lifecycle.on_stopped(stopped, outcome.cause)
+
+    def _await_last_save(self, attempt: LocalAttempt) -> float:
+        """It may take half of the grace. Returns the seconds that it has taken."""
+        lifecycle, signals, began = self._lifecycle, self._signals, time.monotonic()
+
+        def is_over() -> bool:
+            can_save = attempt.is_whole and not (signals.hurry or signals.suspended)
+            return not (can_save and lifecycle.awaits_snapshot)
+
+        self._snapshots.before_stop(is_over, lifecycle.grace() / 2)
+        return time.monotonic() - began
 
     def _exit(self, exit: Exit) -> int:
         runtime, finish = self._runtime, exit.finish

@@ -67,6 +67,11 @@ class LocalAttempt:
     def first_output(self) -> float:
         return self._wiring.first_output
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank still runs, and none has shown a fault."""
+        return self._running == len(self._plan.ranks) and not self._wiring.bad_output
+
     def start(self) -> None:
         self._record.planned(self._plan)
         self._start_ranks(lambda: self._standbys.prepare(self._plan.ranks, self._reason_to_stop))

@@ -74,7 +74,9 @@ class Wiring:
             what = f"printed a line that matches --fail_on {quoted(match.pattern)}"
             summary = f"rank {plan.rank} on {plan.host} {what}: {quoted(match.line, 200)}"
             cause = cause_now("rank", 1, summary)
-            self.bad_output = cause._replace(rank=plan.rank, host=plan.host, error=match.line)
+            self.bad_output = cause._replace(
+                rank=plan.rank, host=plan.host, error=match.line, bad_output=True
+            )
 
     def keep_moving(self) -> None:
         for stream in self.streams:

@@ -37,14 +37,15 @@ Start one process for each GPU of this node, and leave nothing running when the 
   nodelaunch --world_info=B64 --node_rank=1 --master_addr=boxa train.py
 
 Commands:
-  run      start a job on many hosts
-  exec     run a tool that starts torchrun or deepspeed itself, with nodelaunch in their place
-  check    prove that ranks can all-reduce, here or on many hosts
-  submit   start a job on Slurm; then status, wait, logs and stop
-  report   what has happened to a job, and where its time went
-  signal   steer a running job; also restart and drain
-  stacks   show where the ranks of a live job are
-  clean    remove what a destroyed launcher has left
+  run        start a job on many hosts
+  exec       run a tool that starts torchrun or deepspeed itself, with nodelaunch in their place
+  check      prove that ranks can all-reduce, here or on many hosts
+  submit     start a job on Slurm; then status, wait, logs and stop
+  report     what has happened to a job, and where its time went
+  snapshots  list the steps that a job has kept, or export one
+  signal     steer a running job; also restart and drain
+  stacks     show where the ranks of a live job are
+  clean      remove what a destroyed launcher has left
 
 Also: nodelaunch --version, and eval "$(nodelaunch --completion bash)", or zsh.
 """

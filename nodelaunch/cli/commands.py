@@ -24,7 +24,7 @@ from nodelaunch.system.processes import inherited_environment
 # Each command's module in cli/, and its function there.
 COMMANDS = {
     **{name: (name, "main") for name in ("run", "check", "stacks", "clean", "submit", "exec")},
-    **{name: (name, "main") for name in ("status", "logs", "report")},
+    **{name: (name, "main") for name in ("status", "logs", "report", "snapshots")},
     **{name: ("jobs", name) for name in ("wait", "stop")},
     **{name: ("steer", name) for name in ("signal", "restart", "drain")},
 }

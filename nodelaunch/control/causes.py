@@ -22,6 +22,7 @@ class Cause(NamedTuple):
     error: str = ""  # The end of the rank's output: mostly a traceback.
     secondhand: bool = False  # True if the cause only says that a peer or the coordinator was lost.
     notes: tuple[str, ...] = ()  # Advice for the user: what the error means, and what to do.
+    bad_output: bool = False  # True if --fail_on has matched.
 
     @property
     def is_failure(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nodelaunch.control import commands, events, evidence, news, phases, restarts, snapshotmessages
 
-VERSION = 5  # Raise it when two installs could no longer work together.
+VERSION = 6  # Raise it when two installs could no longer work together.
 _MODULES = (commands, events, evidence, news, phases, restarts, snapshotmessages)
 
 

@@ -60,6 +60,7 @@ class Stop(NamedTuple):
     cause: Cause
     has_full_grace: bool  # True for --grace, and False for the shorter --restart_grace.
     signal: int = 0  # If the user has stopped the whole job, the signal with which they did.
+    awaits_snapshot: bool = False  # True while the ranks should run on, for a last save.
 
 
 class Refuse(NamedTuple):

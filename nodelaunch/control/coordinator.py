@@ -25,6 +25,7 @@ from nodelaunch.control.silence import Leases
 from nodelaunch.control.snapshotmessages import (
     MayLeave,
     Offered,
+    Replicated,
     Resume,
     Saved,
     WantsToLeave,
@@ -79,12 +80,11 @@ class Coordinator:
         self._membership = membership = Membership(spec, rendezvous, bad.dropped, summary)
         self._leases = Leases(spec, rendezvous, self._now, summary.dead_by)
         self._watchdog = Watchdog(spec, membership, bad, term, self._epoch, summary.pauses)
-        self._requests = RequestHandler(membership, bad, self._watchdog)
         self._record = JobRecord(membership, self._epoch, summary)
         running = summary.members if has_attempt else ()
-        self._snapshots = SnapshotTracker(
-            summary.snapshots, running, membership, spec.snapshot_interval
-        )
+        self._snapshots = SnapshotTracker(summary.snapshots, running, membership, spec, term)
+        self._requests = RequestHandler(membership, bad, self._watchdog, self._snapshots)
+        self._snapshot_folder = summary.snapshots.disk.folder  # As the job record has it.
 
         self._serials: dict[str, int] = {}  # Of each agent's latest report.
         self._refused: dict[str, Cause] = {}
@@ -163,8 +163,7 @@ class Coordinator:
         self._watchdog.advance(self._now)
         while self._watchdog.outbox:
             self._pass_on(self._watchdog.outbox.pop(0))
-        self._snapshots.advance(self._now)
-        self._pass_on_snapshot_commands()
+        self._advance_snapshots()
         steps: dict[Phase, Callable[[], None]] = {
             Phase.FORMING: self._while_forming,
             Phase.RUNNING: self._while_running,
@@ -244,7 +243,8 @@ class Coordinator:
             return
         self._record.note_stop(self._now)
         signum = self._stop_request.signal if self._stop_request else 0
-        stop = do.Stop(attempt.cause, attempt.is_orderly or self._is_last(attempt), signum)
+        has_full_grace = attempt.is_orderly or self._is_last(attempt)
+        stop = do.Stop(attempt.cause, has_full_grace, signum, self._must_delay_stop(attempt))
         before, self._repeated, self._unstarted = self._repeated, stop, {}
         if not (isinstance(before, do.Stop) and _acts_alike(before, stop)):
             self._save()
@@ -267,7 +267,7 @@ class Coordinator:
         judgement = judge_nodes(attempt, cause, self._membership, self._bad_nodes)
         attempt.lost_a_node |= judgement.is_replaced
         is_counted = _uses_a_restart(attempt)
-        self._snapshots.close(has_succeeded=False, signature=signature(cause) if is_counted else "")
+        self._snapshots.close(False, signature(cause) if is_counted else "", cause.bad_output)
 
         # A script is run twice only if the flags or the owner ask for that, or a node is replaced.
         may_run_again = (
@@ -423,8 +423,10 @@ class Coordinator:
             case Saved() if event.attempt == self._number and self._attempt:
                 self._snapshots.on_saved(agent, event, self._now)
             case Offered() if event.attempt == self._number and self._attempt:
-                if why := self._snapshots.on_offered(agent, event):
+                if why := self._snapshots.on_offered(agent, event, self._now):
                     self._attempt.consider(self._cause(why), self._now)
+            case Replicated() if event.attempt == self._number and self._attempt:
+                self._snapshots.on_replicated(agent, event, self._now)
             case Written():
                 self._snapshots.on_written(agent, event)
             case WantsToLeave():
@@ -471,6 +473,22 @@ class Coordinator:
 
     # Snapshots
 
+    def _advance_snapshots(self) -> None:
+        self._snapshots.advance(self._now)
+        self._pass_on_snapshot_commands()
+
+    def _must_delay_stop(self, attempt: Attempt) -> bool:
+        cause, members = attempt.cause, attempt.members
+        is_planned = bool(cause and (attempt.is_orderly or cause.kind == "signal"))
+        is_whole = len(attempt.running) == len(members)
+        is_leaving = attempt.dropped_out or not self._bad_nodes.dropped.keys().isdisjoint(members)
+        is_handover = bool(is_leaving) and not self._is_last(attempt)
+        must_delay = self._snapshots.must_delay_stop(
+            is_planned and is_whole, is_handover, self._now
+        )
+        self._advance_snapshots()
+        return must_delay
+
     def _write_newest_state(self) -> bool:
         """Starts the write if need be. Returns True once it has succeeded or failed."""
         is_over = self._snapshots.write_newest(self._now)
@@ -482,6 +500,11 @@ class Coordinator:
         if snapshots.must_save:
             snapshots.must_save = False
             self._save()
+        if (folder := snapshots.folder) != self._snapshot_folder:
+            self._snapshot_folder = folder
+            self._record.note(
+                "snapshot_folder", self._now, "the job keeps snapshots", folder=folder
+            )
         while snapshots.outbox:
             self._pass_on(command := snapshots.outbox.pop(0))
             if isinstance(command, Resume) and command.action == "use":
@@ -798,5 +821,6 @@ def _acts_alike(one: do.Stop, other: do.Stop) -> bool:
     return (
         one.has_full_grace == other.has_full_grace
         and one.signal == other.signal
+        and one.awaits_snapshot == other.awaits_snapshot
         and one.cause.secondhand == other.cause.secondhand
     )

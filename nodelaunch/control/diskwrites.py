@@ -23,10 +23,10 @@ class DiskWrites:
         self._awaited: set[str] = set()
         self._fallbacks: list[str] = []  # The nodes to try next, should this writer fail.
 
-    def start(self, copy: Copy, holders: Sequence[str], is_urgent: bool) -> None:
+    def start(self, copy: Copy, holders: Sequence[str], is_urgent: bool, with_guests: bool) -> None:
         live = [agent for agent in holders if self._membership.is_live(agent)] or [holders[0]]
         writer, *self._fallbacks = [""] if copy.world else live[:_WRITERS_TO_TRY]
-        self._order(Write(0, copy, writer, is_urgent), holders)
+        self._order(Write(0, copy, writer, is_urgent, with_guests), holders)
 
     def resume(self, holders: Sequence[str]) -> None:
         """Await the answers to the write that is under way. Agents repeat them to a successor."""
@@ -41,24 +41,32 @@ class DiskWrites:
     def forget(self, agent: str) -> None:
         self._awaited.discard(agent)
 
-    def advance(self, used_by: int, now: float) -> bool:
-        """Whether the state has changed. `used_by` is as in Prune."""
+    def advance(self, used_by: int, may_delete: bool, now: float) -> bool:
+        """Whether the state has changed. `used_by` and `may_delete` are as in Prune."""
         write = self.state.write
         if not write or self._awaited:
             return False
         problem = next(filter(None, map(self._problem_of, self._writers)), "")
+        if write.with_guests:
+            problem = "" if self._has_every_shard(write.copy) else problem or "it lacks some shards"
         if answer := next(iter(self._answers.values()), None):
             self.state = self.state._replace(
                 folder=answer.folder, is_own_folder=answer.is_own_folder
             )
         if problem and self._fallbacks:
             self._order(write._replace(writer=self._fallbacks.pop(0)), ())
-            self.advance(used_by, now)
+            self.advance(used_by, may_delete, now)
         elif problem:
             self._fail(write.copy, problem, now)
         else:
-            self._succeed(write, used_by)
+            self._succeed(write, used_by, may_delete)
         return True
+
+    def _has_every_shard(self, copy: Copy) -> bool:
+        written = 0
+        for answer in self._answers.values():
+            written |= int(answer.shards or "0", 16)
+        return written.bit_count() == copy.world
 
     def _order(self, write: Write, holders: Sequence[str]) -> None:
         serial = self.state.serial + 1
@@ -89,10 +97,10 @@ class DiskWrites:
         newest = NO_COPY if state.newest == copy else state.newest
         self.state = state._replace(write=None, problem=problem, due=due, newest=newest)
 
-    def _succeed(self, write: Write, used_by: int) -> None:
+    def _succeed(self, write: Write, used_by: int, may_delete: bool) -> None:
         state, answers = self.state, self._answers.values()
         news = state.folder if write.copy != state.newest else ""
-        prune = Prune(write.serial, write.copy, used_by, news)
+        prune = Prune(write.serial, write.copy, used_by, news, may_delete)
         self.state = state._replace(write=None, prune=prune, newest=write.copy, problem="")
         self._send(prune)
         slowest = max(answers, key=lambda answer: answer.seconds)

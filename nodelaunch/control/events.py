@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nodelaunch.control.causes import Cause
 from nodelaunch.control.evidence import Group, Progress, Stack, Symptom
 from nodelaunch.control.news import RankState, Request, Work
-from nodelaunch.control.snapshotmessages import Offered, Saved, WantsToLeave, Written
+from nodelaunch.control.snapshotmessages import Offered, Replicated, Saved, WantsToLeave, Written
 
 # An agent's progress through an attempt
 
@@ -118,7 +118,7 @@ class RanksReply(NamedTuple):
 
 State = Ready | Unfit | Started | Stopping | Stopped  # A newer one makes the older ones needless.
 ForWatchdog = Beat | StacksReply | SlownessReply
-OfSnapshots = Offered | Saved | Written | WantsToLeave
+OfSnapshots = Offered | Saved | Replicated | Written | WantsToLeave
 AgentEvent = (
     Joined | State | Leaving | Exited | Warned | ForWatchdog | OfSnapshots | Asked | RanksReply
 )

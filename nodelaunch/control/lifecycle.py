@@ -286,6 +286,20 @@ class Lifecycle:
             why = f"on {host}, {self._link.name} has not answered for {self.heartbeat.lease:g} s"
         return self._cause(why, "membership")._replace(secondhand=True)
 
+    @property
+    def awaits_snapshot(self) -> bool:
+        """Whether ranks that are about to be stopped should run on, for a last save. An agent with
+        a reason of its own to stop assumes so, until the coordinator has answered.
+        """
+        if (
+            self.is_cut_off
+            or self._is_link_lost
+            or self.finish
+            or self.attempt > self._taken_part_in
+        ):
+            return False
+        return self._stop.awaits_snapshot if self._stop else bool(self.exit_cause)
+
     def grace(self) -> float:
         """The seconds that ranks get to stop. It can shrink while they do."""
         spec, is_replaceable = self._spec, self.heartbeat.is_replaceable

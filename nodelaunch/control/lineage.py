@@ -1,5 +1,5 @@
-"""Which snapshot an attempt resumes from, when it rolls back to an older one, and which may be
-deleted. All follow from which snapshot was trained on from which.
+"""Which snapshots an attempt may resume from, and which may be deleted. Both follow from which
+snapshot was trained on from which.
 """
 
 from __future__ import annotations
@@ -8,16 +8,12 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from nodelaunch.control.snapshotmessages import (
-    Choice,
     Copy,
     Lineage,
     Offered,
-    Rollback,
     Snapshot,
     Stored,
 )
-
-_PATIENCE_FACTOR = 4
 
 
 def is_ancestor(older: Copy, copy: Copy, lineage: Lineage) -> bool:
@@ -42,8 +38,7 @@ def candidates(offers: Collection[Offered], newest: Snapshot) -> list[Snapshot]:
     stored = _merged(step for offer in offers for step in offer.on_disk)
     own, source = [step for step in stored if not step.is_in_source], next(iter(offers)).source
     if newest.copy:
-        in_memory = {copy for offer in offers for copy in offer.in_memory}
-        found = [newest, *_ancestors(newest, own, in_memory)]
+        found = [newest, *_ancestors(newest, own, copies_in_memory(offers))]
     else:
         found = list(_in_folder(own))
         if source:  # Own steps count only if they began from this same --resume_from.
@@ -57,39 +52,20 @@ def candidates(offers: Collection[Offered], newest: Snapshot) -> list[Snapshot]:
     return found
 
 
-def choose(offers: Collection[Offered], snapshots: Iterable[Snapshot]) -> Choice:
-    """The first of `snapshots` that every node can get. If there is none, the choice is to "use"
-    no copy, which means to start afresh.
-    """
-    passed_over: list[tuple[Copy, str]] = []
-    for snapshot in snapshots:
-        copy, problems = snapshot.copy, [_why_unreadable(offer, snapshot) for offer in offers]
-        holders = [offer.first_rank for offer in offers if copy in offer.in_memory]
-        lacking = (p for p, o in zip(problems, offers, strict=True) if copy not in o.in_memory)
-        problem = next(filter(None, lacking), "")
-        can_fetch = bool(holders) and not copy.world
-        if copy.world not in (0, next(iter(offers)).size):
-            action = "other_world" if not all(problems) else ""
-        elif len(holders) == len(offers):
-            action = "use"
-        elif can_fetch and all(offer.has_group for offer in offers):
-            action = "fetch"
-        elif not problem or not (copy.world or holders or all(problems)):
-            action = "read"  # If only some nodes can read replicated state, the rest then fetch it.
-        else:
-            action = "refuse" if can_fetch else ""
-        if action:
-            return Choice(action, snapshot, min(holders, default=0), tuple(passed_over))
-        passed_over.append((copy, problem))
-    return Choice("use", passed_over=tuple(passed_over))
+def copies_in_memory(offers: Collection[Offered]) -> set[Copy]:
+    """Those of which any node holds any part."""
+    whole = {copy for offer in offers for copy in offer.in_memory}
+    return whole | {held.copy for offer in offers for held in offer.shards}
 
 
-def _why_unreadable(offer: Offered, snapshot: Snapshot) -> str:
-    for step in offer.on_disk:
-        if (step.copy, step.is_in_source) == (snapshot.copy, snapshot.is_in_source):
-            return step.problem
-    lacks = "it" if not snapshot.copy.world else "its shards"
-    return f"the node of rank {offer.first_rank} has {lacks} neither in memory nor on its disk"
+def on_other_branches(offers: Collection[Offered]) -> list[Snapshot]:
+    """Every step in the job's folder, also those that it has gone back from. Latest used first."""
+    steps = _merged(step for offer in offers for step in offer.on_disk if not step.is_in_source)
+    return [_as_snapshot(step) for step in sorted(steps, key=precedence, reverse=True)]
+
+
+def _as_snapshot(step: Stored) -> Snapshot:
+    return Snapshot(step.copy, (step.lineage or Lineage())._replace(unloaded_since=0))
 
 
 def _merged(steps: Iterable[Stored]) -> list[Stored]:
@@ -110,8 +86,7 @@ def precedence(step: Stored) -> tuple[int, int, Copy]:
 def _in_folder(steps: Sequence[Stored]) -> Iterator[Snapshot]:
     """For a job with no state of its own: the step that was last in use, then its ancestors."""
     for step in sorted(steps, key=precedence, reverse=True):
-        snapshot = Snapshot(step.copy, (step.lineage or Lineage())._replace(unloaded_since=0))
-        yield snapshot
+        yield (snapshot := _as_snapshot(step))
         if step.was_whole:
             yield from _ancestors(snapshot, steps, ())
             return
@@ -152,42 +127,3 @@ def to_prune(steps: Collection[Stored], newest: Copy, keep: int) -> list[Copy]:
         gaps = {n: ages[n - 1] / ages[n + 1] for n in range(1, len(kept) - recent)}
         unneeded.append(kept.pop(min(gaps, key=gaps.__getitem__) if keep > recent else 0))
     return unneeded
-
-
-# Rolling back
-
-
-def step_to_go_below(rollback: Rollback, newest: Snapshot) -> int | None:
-    """The step below which to look for a snapshot; None unless a rollback is due. Each rollback
-    goes further back than the one before.
-    """
-    if not newest.copy or rollback.failures < rollback.limit:
-        return None
-    return newest.copy.step if rollback.tried < 0 else min(newest.copy.step, rollback.tried)
-
-
-def after_going_back(rollback: Rollback, left: Snapshot, step: int) -> Rollback:
-    left = max(left, rollback.left, key=lambda snapshot: snapshot.copy.step)
-    return rollback._replace(failures=0, left=left, tried=step)
-
-
-def after_attempt(
-    rollback: Rollback, newest: Snapshot, has_advanced: bool, signature: str
-) -> tuple[Rollback, Snapshot]:
-    """For an attempt that has not succeeded. `signature` is that of its failure, if it had one.
-    Also returns the state that the job goes on from.
-    """
-    left = rollback.left
-    if left.copy and newest.copy.step > left.copy.step:
-        return Rollback(), newest
-    if left.copy and newest.copy.step < left.copy.step:
-        if signature and signature == rollback.signature:
-            # The older state has failed in the same way, so the state is probably not the fault.
-            return rollback._replace(failures=0, limit=rollback.limit * _PATIENCE_FACTOR), left
-        if not has_advanced:
-            return rollback._replace(failures=0), left
-    if has_advanced:
-        return rollback._replace(failures=0), newest
-    if signature and newest.copy:
-        return rollback._replace(failures=rollback.failures + 1, signature=signature), newest
-    return rollback, newest

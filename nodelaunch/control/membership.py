@@ -155,6 +155,12 @@ class Membership:
         """
         return bool(self.usable(len(self.agents) - len(self.lost | self.gone) - 1))
 
+    def may_outlive_a_node(self) -> bool:
+        """As `may_do_without_one`, or else with a node that has yet to join."""
+        rendezvous = self._rendezvous
+        may_gain_one = rendezvous.agents is None and rendezvous.assigns_ranks
+        return self.may_do_without_one() or (may_gain_one and self._spec.recovers)
+
     def size_without(self, *agents: str) -> int:
         """The job's size without the dropped agents and without these; 0 if too few are left."""
         return self.usable(sum(a not in agents and a not in self._dropped for a in self.fit()))

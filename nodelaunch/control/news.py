@@ -5,6 +5,7 @@ the owner's requests.
 from typing import NamedTuple
 
 from nodelaunch.control.causes import Cause
+from nodelaunch.control.snapshotmessages import Copy
 
 
 class Work(NamedTuple):
@@ -45,6 +46,7 @@ class JobEvent(NamedTuple):
     to_step: int | None = None
     saves_skipped: int | None = None
     out_of_time: bool | None = None
+    folder: str | None = None
 
 
 class RankState(NamedTuple):
@@ -92,8 +94,23 @@ class Request(NamedTuple):
     """What the owner asks of a running job, with a command such as `nodelaunch drain`."""
 
     id: str
-    action: str  # "status", "ranks", "report", "stacks", "signal", "restart" or "drain"
+    # "status", "ranks", "report", "stacks", "snapshots", "signal", "restart" or "drain"
+    action: str
     argument: str = ""
+
+
+class HeldStep(NamedTuple):
+    """A snapshot in the nodes' memory. The size and age of one that was loaded are unknown."""
+
+    copy: Copy
+    size: int | None
+    age: float | None
+    has_replicas: bool
+
+
+class HeldSteps(NamedTuple):
+    folder: str  # Where the job's other steps are; empty if it has needed none so far.
+    steps: tuple[HeldStep, ...]
 
 
 class Answer(NamedTuple):
@@ -101,6 +118,7 @@ class Answer(NamedTuple):
     text: str = ""
     is_done: bool = True  # False if the request was refused, or has failed.
     status: Status | None = None
+    snapshots: HeldSteps | None = None
 
 
 # News goes only to the process that hosts the coordinator, which writes the job record.

@@ -10,6 +10,7 @@ from nodelaunch.control.badnodes import BadNodes
 from nodelaunch.control.causes import Cause
 from nodelaunch.control.membership import Membership
 from nodelaunch.control.news import Answer, RankState, Request, Status
+from nodelaunch.control.snapshots import SnapshotTracker
 from nodelaunch.control.watch import Watchdog
 from nodelaunch.errors import LAUNCH_FAILED
 from nodelaunch.wording import counted, name_hosts, quoted, signal_name
@@ -43,7 +44,14 @@ class _PendingRanks:
 class RequestHandler:
     """It leaves its commands in `outbox`, each with the agent that it is for."""
 
-    def __init__(self, membership: Membership, bad_nodes: BadNodes, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        bad_nodes: BadNodes,
+        watchdog: Watchdog,
+        snapshots: SnapshotTracker,
+    ) -> None:
+        self._snapshots = snapshots
         self._membership, self._bad_nodes, self._watchdog = membership, bad_nodes, watchdog
         self.open: dict[Request, str] = {}  # Unanswered, each with the agent that passed it on.
         self.outbox: list[tuple[do.Command, str]] = []
@@ -80,6 +88,8 @@ class RequestHandler:
             elif request.action == "stacks":
                 text = job.end or self._watchdog.stacks_for(request.id, job.now)
                 answer = Answer(request.id, text, is_done=not job.end) if text else None
+            elif request.action == "snapshots":
+                answer = Answer(request.id, snapshots=self._snapshots.held_steps(job.now))
             else:
                 answer = Answer(request.id, status=status())
             if answer:
@@ -129,6 +139,8 @@ class RequestHandler:
                 return Answer(request.id, why, False)
             if is_drain and (answer := self._drain(request, job)):
                 return answer
+            if request.argument and not is_drain:
+                self._snapshots.go_back_to(int(request.argument))
             self._awaited_attempts[request.id] = job.number + 1 if attempt else job.number
             if attempt and not attempt.cause:
                 why = f"{request.argument} is drained" if is_drain else "a restart"
@@ -139,11 +151,22 @@ class RequestHandler:
         hosts = list(map(self._membership.host, attempt.members))
         text = f"the ranks have started again, on {name_hosts(hosts)}"
         if not is_drain:
-            return Answer(request.id, text)
+            return self._with_step(request, text) if request.argument else Answer(request.id, text)
         if set(self._agents_on(request.argument)) & set(attempt.members):
             why = job.why_same_nodes or "no other node was ready"
             return Answer(request.id, f"{text}: {why}", False)
         return Answer(request.id, f"{request.argument} is drained, and {text}")
+
+    def _with_step(self, request: Request, text: str) -> Answer | None:
+        """The answer to `restart --step`, once the ranks have loaded."""
+        if (step := self._snapshots.loaded_step) is None:
+            return None
+        if step == int(request.argument):
+            return Answer(request.id, f"{text}, from step {step}")
+        if step < 0:
+            return Answer(request.id, f"{text}, but the script has loaded no snapshot", False)
+        why = self._snapshots.status.problem or f"step {request.argument} could not be loaded"
+        return Answer(request.id, f"{text}, but from step {step}: {why}", False)
 
     def _drain(self, request: Request, job: JobView) -> Answer | None:
         """Marks the node as drained. Returns None if the ranks must now restart without it."""

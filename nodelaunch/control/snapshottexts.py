@@ -29,6 +29,23 @@ def keeps_failing(failures: int, newest: Copy, folder: str) -> str:
     return f"{failures} attempts have failed without passing step {newest.step}{kept}"
 
 
+def requested(newest: Copy, folder: str) -> str:
+    return f"that was asked for, and step {newest.step} stays in {folder}"
+
+
+def bad_output(newest: Copy, to_step: int, folder: str) -> str:
+    if to_step == newest.step:
+        return "--fail_on has matched, and that is the last snapshot from before it"
+    return f"--fail_on has matched; step {newest.step} may have the fault, and stays in {folder}"
+
+
+def nonfinite(step: int, rank: int, what: str) -> str:
+    return (
+        f"at step {step}, {what} on rank {rank} has NaN or infinite values, so the last snapshot "
+        "without them is kept"
+    )
+
+
 def passed_over(copy: Copy, why: str) -> str:
     return f"the snapshot of step {copy.step} is passed over too: {why}"
 
@@ -66,8 +83,8 @@ def why_refused(choice: Choice, offers: Sequence[Offered], newest: Copy, written
         return (
             f"the newest snapshot, of step {copy.step}, is sharded over "
             f"{counted(copy.world, 'rank')}, and the job has {first.size}; run it with as many, or "
-            "start afresh with another --snapshot_dir. State that is the same on every rank fits "
-            "any number when it is saved with replicated=True"
+            "start afresh with another --snapshot_dir. What is saved with snapshot.State, or with "
+            "replicated=True, fits any number"
         )
     if choice.action == "refuse":
         return (
@@ -77,7 +94,8 @@ def why_refused(choice: Choice, offers: Sequence[Offered], newest: Copy, written
     # An unfinished write is known to be lost. What was whole once may be mended, or lie elsewhere.
     whole = {step.copy for offer in offers for step in offer.on_disk if step.was_whole}
     was_kept = written or any(each in whole for each, _ in choice.passed_over)
-    if copy or not (was_kept or first.source):
+    has_own_checkpoint = any(offer.newer_than > 0 for offer in offers)
+    if copy or has_own_checkpoint or not (was_kept or first.source):
         return ""
     lines = [f"  step {each.step}: {why}" for each, why in choice.passed_over]
     if not lines:

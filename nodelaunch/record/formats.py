@@ -21,7 +21,14 @@ VERSION = 1
 JOB_RECORD, RUN_RECORD = "job.jsonl", "events.jsonl"
 RANK_LOGS = "logs"  # in a job folder
 SETBACKS = ("state_lost", "rollback")
-SNAPSHOT_WARNINGS = (*SETBACKS, "saves_skipped", "write_failed", "slow_write", "folder_not_shared")
+SNAPSHOT_WARNINGS: tuple[str, ...] = (
+    *SETBACKS,
+    "saves_skipped",
+    "write_failed",
+    "slow_write",
+    "folder_not_shared",
+)
+SNAPSHOT_WARNINGS += ("replicas_failed",)
 
 Fields = dict[str, object]
 

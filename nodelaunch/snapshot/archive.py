@@ -32,29 +32,43 @@ _STORAGES |= {"uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int",
 _STORAGES |= {"bool": "Bool", "complex64": "ComplexFloat", "complex128": "ComplexDouble"}
 
 
-def read_file(path: str, fd: int, reserve: Callable[[int], None]) -> str:
-    """Fill the buffer `fd`. Returns what is wrong with the file, if anything."""
+def read_file(path: str, allocate: Callable[[int], int]) -> str:
+    """Fill the buffer whose descriptor `allocate` gives for a size. Returns what is wrong with the
+    file, if anything.
+    """
     try:
-        with zipfile.ZipFile(path) as archive, open(f"/proc/self/fd/{fd}", "r+b") as buffer:
-            about = json.loads(archive.read("snapshot/nodelaunch/about.json"))
-            check_version(about["version"], VERSION, path)
-            parts = (archive.read(f"snapshot/nodelaunch/{name}") for name in ("table", "skeleton"))
-            header = Header(about["start"], next(parts), next(parts), is_from_disk=True)
-            reserve(header.end)
-            for number, entry in enumerate(header.entries):
-                buffer.seek(entry.offset)
-                with archive.open(f"snapshot/data/{number}") as member:
-                    shutil.copyfileobj(member, buffer, _PIECE)
-                if buffer.tell() != entry.offset + entry.size:
-                    return f"{path} is damaged (tensor {number} has the wrong size)"
+        with zipfile.ZipFile(path) as archive:
+            header = read_header(archive)
+            with open(f"/proc/self/fd/{(fd := allocate(header.end))}", "r+b") as buffer:
+                for number, entry in enumerate(header.entries):
+                    buffer.seek(entry.offset)
+                    with archive.open(member_name(number)) as member:
+                        shutil.copyfileobj(member, buffer, _PIECE)
+                    if buffer.tell() != entry.offset + entry.size:
+                        return f"{path} is damaged (tensor {number} has the wrong size)"
         header.write(fd)
     except (LaunchError, MemoryError):
         raise
-    except OSError as error:
-        return f"{path} cannot be read ({error.strerror or error})"
     except Exception as error:  # zipfile raises a different error for nearly every damaged field.
-        return f"{path} is damaged ({str(error) or 'it is cut short'})"
+        return describe_damage(path, error)
     return ""
+
+
+def read_header(archive: zipfile.ZipFile) -> Header:
+    about = json.loads(archive.read("snapshot/nodelaunch/about.json"))
+    check_version(about["version"], VERSION, str(archive.filename))
+    table, skeleton = (archive.read(f"snapshot/nodelaunch/{n}") for n in ("table", "skeleton"))
+    return Header(about["start"], table, skeleton, is_from_disk=True)
+
+
+def member_name(number: int) -> str:
+    return f"snapshot/data/{number}"
+
+
+def describe_damage(path: str, error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{path} cannot be read ({error.strerror or error})"
+    return f"{path} is damaged ({str(error) or 'it is cut short'})"
 
 
 def check_version(found: int, known: int, path: str) -> None:
@@ -83,7 +97,7 @@ def write_file(file: BinaryIO, fd: int, step: int) -> None:
         for name, data in small.items():
             archive.writestr(f"snapshot/{name}", data)
         for number, (offset, size, *_) in enumerate(entries):
-            with archive.open(f"snapshot/data/{number}", "w", force_zip64=size > 1 << 30) as out:
+            with archive.open(member_name(number), "w", force_zip64=size > 1 << 30) as out:
                 for start in range(offset, offset + size, _PIECE):
                     out.write(buffer[start : min(start + _PIECE, offset + size)])
                     # The disk works on what it has while the next checksums are computed.

@@ -1,167 +1,174 @@
-"""A rank's side of snapshots: it asks its agent for a buffer, and fills or reads that."""
+"""A rank's line to its agent, on which it asks for buffers, and its saves into them."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import select
 import socket
 import sys
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
 
 from nodelaunch.control import snapshotmessages as m
+from nodelaunch.control import snapshottexts as say
 from nodelaunch.control.codec import Decoder, encode
-from nodelaunch.control.lineage import precedence
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError, SnapshotError
-from nodelaunch.snapshot import archive, steps
-from nodelaunch.snapshot.buffer import Buffer, broadcast
-from nodelaunch.snapshot.gpu import has_aborted_collective, has_group
+from nodelaunch.snapshot.buffer import Buffer
+from nodelaunch.snapshot.finite import Matrices
+from nodelaunch.snapshot.gpu import has_aborted_collective
 from nodelaunch.snapshot.layout import Packed
+from nodelaunch.snapshot.sharedflags import SharedFlags
 from nodelaunch.system import channel
 
-_SLOW = 60.0  # seconds after which a wait in load() is explained
-_MOST_OFFERED = 16  # Only so many of a folder's steps are offered, to fit in one message.
+_SLOW = 60.0  # Seconds after which a wait in load() is explained.
+_CHECK_AT_ONCE = 4 << 20  # The weights in a larger snapshot are checked while the script goes on.
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     print(f"nodelaunch: warning: {text}", file=sys.stderr, flush=True)
 
 
 class Client:
     def __init__(self, folder: str, local_rank: int) -> None:
-        self._local_rank, self._rank = local_rank, int(os.environ.get("RANK", "0"))
+        self.local_rank, self.rank = local_rank, int(os.environ.get("RANK", "0"))
         self._pid, self._decoder = os.getpid(), Decoder()
         self._socket = channel.connect(folder, m.SOCKET)
-        self._welcome: m.Welcome = self._decoder.decode(self._socket.recv(1 << 16))
-        self._buffers: dict[int, Buffer] = {}
-        self._is_saving = False
+        data, fds, _, _ = socket.recv_fds(self._socket, 1 << 16, 1)
+        self.welcome: m.Welcome = self._decoder.decode(data)
+        self.flags = SharedFlags(fds[0])
+        os.close(fds[0])
+        self.matrices = Matrices()
         # The first save checks that a load from disk would accept it.
-        self._must_check_values = True
+        self.must_check_values = True
+        self._buffers: dict[int, Buffer] = {}
+        self._checker: threading.Thread | None = None
+        self._is_saving = False
+        self.tell(m.Hello(sys.executable))
 
     # Saving
 
-    def save(self, step: int, state: object, is_replicated: bool) -> None:
-        why = self._welcome.problem
+    def save_plain(self, step: int, state: object, is_replicated: bool) -> None:
+        begin = m.Begin(self.local_rank, step, is_replicated)
+        self.save(begin, partial(Packed, state, is_replicated), self.matrices.find_spoilt)
+
+    def save(
+        self,
+        begin: m.Begin,
+        pack: Callable[[], Packed],
+        find_spoilt: Callable[[Buffer], str],
+        step_time: float = 0.0,
+    ) -> m.Grant:
+        """`find_spoilt` names a weight in the filled buffer that is not finite, if there is one."""
+        why = self.welcome.problem
         if self._is_saving:
-            why = f"a signal handler or a thread saved step {step} during another save"
+            why = f"a signal handler or a thread saved step {begin.step} during another save"
         if why:
-            self._tell(m.Skipped(self._local_rank, why))
-            return
-        self._is_saving = True
+            self.tell(m.Skipped(self.local_rank, why))
+            return m.Grant()
+        self._is_saving, began = True, time.monotonic()
         try:
-            self._save(step, state, is_replicated)
+            grant, buffer = self.ask(begin)
+            if grant.must_fill:
+                cost = self._fill(begin, buffer, pack)
+                cost = cost._replace(stall=time.monotonic() - began, step_time=step_time)
+                self._end(begin.step, buffer, cost, find_spoilt)
+            return grant
         finally:
             self._is_saving = False
 
-    def _save(self, step: int, state: object, is_replicated: bool) -> None:
-        grant, buffer = self._ask(m.Begin(self._local_rank, step, is_replicated))
-        if not grant.must_fill:
-            return
-        problem = f"the save of step {step} has raised an error on rank {self._rank}"
+    def _fill(self, begin: m.Begin, buffer: Buffer | None, pack: Callable[[], Packed]) -> m.Cost:
+        if not buffer:
+            return m.Cost()
         try:
-            if buffer:
-                packed = Packed(state, is_replicated)
-                readers = self._welcome.local_size if is_replicated else 1
-                self._reserve(buffer, packed.size, packed.host_size * readers)
-                buffer.write(packed)
-                self._check_values(packed)
-            # Asked after the copy, which has waited for the step's collectives.
-            is_spoilt = has_aborted_collective()
-            problem = f"a collective was aborted on rank {self._rank}" if is_spoilt else ""
-        finally:
-            self._tell(m.End(self._local_rank, problem))
+            packed, began = pack(), time.monotonic()
+            readers = self.welcome.local_size if begin.is_replicated else 1
+            # State.restore() works in place, and so needs no room for a copy.
+            self.reserve(buffer, packed.size, 0 if begin.is_paced else packed.host_size * readers)
+            buffer.prepare_to_write(packed.header)
+            self._check_values(packed)
+            setup = time.monotonic() - began
+            buffer.write(packed)
+        except BaseException:
+            problem = f"the save of step {begin.step} has raised an error on rank {self.rank}"
+            self.tell(m.End(self.local_rank, problem))
+            raise
+        return m.Cost(setup=setup, size=packed.size)
+
+    def _end(
+        self, step: int, buffer: Buffer | None, cost: m.Cost, find_spoilt: Callable[[Buffer], str]
+    ) -> None:
+        end = m.End(self.local_rank, cost=cost)
+
+        def check() -> None:
+            what = ""
+            try:
+                what = find_spoilt(buffer) if buffer else ""
+            finally:
+                problem = what and say.nonfinite(step, self.rank, what)
+                self.tell(end._replace(problem=problem, is_nonfinite=bool(what)))
+
+        # Asked after the copy, which has waited for the step's collectives.
+        if has_aborted_collective():
+            self.tell(m.End(self.local_rank, f"a collective was aborted on rank {self.rank}"))
+            return
+        if cost.size > _CHECK_AT_ONCE:
+            self.tell(m.Unchecked(end))
+            with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
+                (checker := threading.Thread(target=check, daemon=False)).start()
+                self._checker = checker
+                return
+        check()
 
     def _check_values(self, packed: Packed) -> None:
-        if self._must_check_values:
-            self._must_check_values = False
+        if self.must_check_values:
+            self.must_check_values = False
             if why := packed.why_unsafe():
-                self._tell(m.Caution(f"a new job could not load this snapshot from disk: {why}"))
-
-    # Loading
-
-    def load(self, weights_only: bool) -> tuple[int, Any] | None:
-        if self._welcome.problem:
-            return None
-        self._must_check_values &= weights_only
-        offer = m.Offer(self._local_rank, has_group())
-        if self._local_rank == 0:
-            offer = self._with_steps_on_disk(offer)
-        while True:
-            grant, buffer = self._ask(offer)
-            assert grant.resume
-            action, copy = grant.resume.action, grant.resume.snapshot.copy
-            if action == "refuse":
-                raise SnapshotError(grant.resume.problem)
-            if action == "use":
-                return (copy.step, buffer.read(weights_only)) if buffer else None
-            problem = self._fill(buffer, grant.resume, grant.must_fill)
-            if grant.must_fill:
-                self._tell(m.End(self._local_rank, problem))
-
-    def _fill(self, buffer: Buffer | None, resume: m.Resume, must_fill: bool) -> str:
-        """Returns why the buffer could not be filled, if it could not."""
-        reserve = functools.partial(self._reserve, buffer)
-        copy, _, is_in_source = resume.snapshot
-        if resume.action == "fetch":
-            is_ours = must_fill or resume.sender == self._rank
-            broadcast(buffer if is_ours else None, resume.sender, reserve)
-        elif buffer and must_fill:
-            folder = self._welcome.source if is_in_source else self._welcome.folder
-            path = f"{steps.path_of(folder, copy)}/{copy.file(self._rank)}"
-            return archive.read_file(path, buffer.fd, reserve)
-        return ""
-
-    def _with_steps_on_disk(self, offer: m.Offer) -> m.Offer:
-        own, source, local_size, _ = self._welcome
-        size, on_disk = int(os.environ["WORLD_SIZE"]), []
-        for folder, is_in_source in ((own, False), (source, True)):
-            try:
-                found = steps.list_steps(folder) if folder else []
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                offer = offer._replace(problem=f"cannot read {folder} ({error.strerror})")
-                continue
-            if not is_in_source:
-                offer = offer._replace(origins=tuple({step.copy.origin for step in found}))
-            likeliest = sorted(found, key=precedence)[-_MOST_OFFERED:]
-            for step in {*likeliest, *sorted(found, key=lambda s: s.copy)[-_MOST_OFFERED:]}:
-                copy, ranks = step.copy, range(self._rank, self._rank + local_size)
-                ranks = ranks if copy.world == size else range(copy.world or 1)
-                problem = steps.why_incomplete(steps.path_of(folder, copy), copy, ranks)
-                on_disk.append(step._replace(is_in_source=is_in_source, problem=problem))
-        return offer._replace(on_disk=tuple(on_disk))
+                self.tell(m.Caution(f"a new job could not load this snapshot from disk: {why}"))
 
     # The socket
 
-    def _reserve(self, buffer: Buffer | None, size: int, loaded_size: int = 0) -> None:
-        if buffer and os.fstat(buffer.fd).st_size < size:
-            self._ask(m.Reserve(self._local_rank, size, loaded_size))
+    def reserve(self, buffer: Buffer, size: int, loaded_size: int = 0) -> None:
+        if os.fstat(buffer.fd).st_size < size:
+            self.ask(m.Reserve(self.local_rank, size, loaded_size))
 
-    def _tell(self, message: object) -> None:
+    def borrow(self, copy: m.Copy, shard: int, size: int = 0) -> Buffer:
+        """Close it after use, as the agent may then free its memory."""
+        return Buffer(self._request(m.Borrow(self.local_rank, copy, shard, size))[1][0])
+
+    def tell(self, message: object) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "snapshots belong to the rank's own process, and this is a fork of it"
             )
         self._socket.send(encode(message))
 
-    def _ask(self, request: m.Offer | m.Begin | m.Reserve) -> tuple[m.Grant, Buffer | None]:
-        self._tell(request)
+    def ask(self, request: m.Offer | m.Begin | m.Reserve) -> tuple[m.Grant, Buffer | None]:
+        grant, fds = self._request(request)
+        if grant.buffer is None:
+            return grant, None
+        if grant.buffer in self._buffers:
+            os.close(fds[0])
+        else:
+            self._buffers[grant.buffer] = Buffer(fds[0])
+        return grant, self._buffers[grant.buffer]
+
+    def _request(self, request: object) -> tuple[m.Grant, list[int]]:
+        if self._checker:
+            self._checker.join()
+        self.tell(request)
         poll = select.poll()
         poll.register(self._socket, select.POLLIN)
         if isinstance(request, m.Offer) and not poll.poll(_SLOW * 1000):
-            _warn(f"rank {self._rank} still waits in snapshot.load(), which every rank must call")
+            warn(f"rank {self.rank} still waits to load its snapshot, which every rank must do")
         data, fds, _, _ = socket.recv_fds(self._socket, 1 << 18, 1)
         if not data:
             raise LaunchError("the launcher that held the snapshots has gone", LAUNCH_FAILED)
         grant: m.Grant = self._decoder.decode(data)
         if grant.problem:
             raise (SnapshotError if grant.is_final else LaunchError)(grant.problem, LAUNCH_FAILED)
-        if grant.buffer is None:
-            return grant, None
-        if grant.buffer in self._buffers:
-            os.close(fds[0])
-        else:
-            os.set_inheritable(fds[0], False)
-            self._buffers[grant.buffer] = Buffer(fds[0])
-        return grant, self._buffers[grant.buffer]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return grant, fds

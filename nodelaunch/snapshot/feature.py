@@ -79,9 +79,13 @@ class Snapshots(Feature):
         if self._holder:
             self._holder.hurry()
 
+    def before_stop(self, is_over: Callable[[], bool], patience: float) -> None:
+        if self._holder:
+            self._holder.before_stop(is_over, patience)
+
     def end_attempt(self, outcome: Outcome) -> None:
         if self._holder:
-            self._holder.end_attempt()
+            self._holder.end_attempt(bool(outcome.cause and outcome.cause.bad_output))
 
     # For an agent that leaves
 

@@ -8,31 +8,31 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-import time
-from collections import defaultdict
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from nodelaunch.control import snapshotmessages as m
 from nodelaunch.control.codec import Decoder, encode
-from nodelaunch.control.slots import Reply, Slot, Slots, Task
+from nodelaunch.control.guests import Release, SendReplicas, StartReplicator
+from nodelaunch.control.slots import Reply, Slots, Task
 from nodelaunch.snapshot.feature import MemoryRival
 from nodelaunch.snapshot.folder import SnapshotFolders
+from nodelaunch.snapshot.memory import SlotMemory, with_margin
+from nodelaunch.snapshot.pacedranks import PacedRanks
+from nodelaunch.snapshot.replicamessages import Setup
+from nodelaunch.snapshot.replicas import Replicas
 from nodelaunch.snapshot.writer import Result, SnapshotWriter
 from nodelaunch.spec.variables import WARNING_TIME
 from nodelaunch.spec.world import World
 from nodelaunch.system.feature import NodeJob, Note, Reporter
 from nodelaunch.system.loop import Timer
-from nodelaunch.system.memory import read_headroom
 from nodelaunch.system.rank import Rank
 from nodelaunch.system.runtime import Runtime
-from nodelaunch.system.tree import nameless_file
 from nodelaunch.wording import amount
 
 _PATIENCE = 10.0  # Seconds that a save waits for the other ranks to finish the one before.
 _EXPLAIN_AFTER = 2.0  # Seconds after which the user is told that the job waits for a write.
-_STANDBYS_GO_WITHIN = 2.0
-_PAGE = 1 << 16
 
 
 class SnapshotHolder:
@@ -49,12 +49,14 @@ class SnapshotHolder:
     ) -> None:
         self._job, self._runtime, self._note, self._send = job, runtime, note, send
         self._folders, self._decoder = folders, Decoder()
-        self._slots = Slots(
-            job.name, job.world.local_size, self._folders.is_lasting, self._has_room
-        )
+        local_size = job.world.local_size
+        self._memory = SlotMemory(job.machine.environ.get("NODELAUNCH_SYSROOT", ""), standbys)
+        self._slots = Slots(job.name, local_size, folders.is_lasting, self._memory.has_room)
+        self._paced = PacedRanks(runtime, local_size, self._note_progress, self._report_reached)
+        self._replicas: Replicas | None = None
+        self._python = sys.executable
         self._writer = SnapshotWriter(runtime, job.machine.environ)
-        self._fds: defaultdict[Slot, int] = defaultdict(nameless_file)
-        self._loaded_sizes: dict[int, int] = {}  # by local rank, as are the next two
+        self._unchecked: dict[int, m.End] = {}  # By local rank, as are the next two.
         self._askers: dict[int, socket.socket] = {}
         self._timers: dict[int, Timer] = {}
         self._lines: set[socket.socket] = set()
@@ -63,23 +65,30 @@ class SnapshotHolder:
         self._pruned, self._said = 0, set[str]()
         # Writes made with no coordinator, each with its problem.
         self._own_writes: dict[m.Copy, str] = {}
-        self._standbys = standbys
-        # The bytes that will be free once the standbys have gone, and by when.
-        self._soon_free = 0.0, 0.0
-        standbys.leave_room_for(self._promised_memory)
 
     def begin_attempt(
         self, number: int, baseline: m.Baseline, world: World, ranks: Sequence[Rank]
     ) -> None:
-        self._world, self._ranks = world, ranks
+        self._world, self._ranks, self._requested = world, ranks, baseline.requested
         self._folders.settle(baseline.job)
         self._slots.begin_attempt(number, world.first_rank, world.size, baseline)
         self._act()
 
-    def end_attempt(self) -> None:
+    def before_stop(self, is_over: Callable[[], bool], patience: float) -> None:
+        """Lets the ranks run until their last save is complete, and has reached the partners."""
+        if self._paced.is_any or self._replicas:
+            self._runtime.loop.run_until(is_over, patience)
+        self._paced.on_stop()
+
+    def end_attempt(self, is_state_suspect: bool) -> None:
         for line in list(self._lines):
             self._on_readable(line)
             self._close(line)
+        unchecked, self._unchecked = self._unchecked, {}
+        for end in () if is_state_suspect else unchecked.values():
+            self._slots.on_end(end)
+        self._paced.end_attempt()
+        self._stop_replicator()
         self._slots.end_attempt()
         self._act()
 
@@ -90,15 +99,21 @@ class SnapshotHolder:
         line.setblocking(False)
         self._lines.add(line)
         self._runtime.loop.watch(line.fileno(), lambda: self._on_readable(line))
-        self._answer(line, m.Welcome(folders.path, folders.source, self._world.local_size, problem))
+        local_size = self._world.local_size
+        welcome = m.Welcome(folders.path, folders.source, local_size, problem, self._requested)
+        self._answer(line, welcome, [self._paced.fd])
 
     def obey(self, command: m.Resume | m.Commit | m.Prune) -> None:
         if isinstance(command, m.Commit):
+            if self._replicas and command.replicate and command.replicate.port:
+                self._replicas.reserve()  # Before the order, which makes the slots keep more.
             self._slots.on_commit(command)
+            self._paced.on_extra_save(self._slots.commit.extra_save)
         elif isinstance(command, m.Resume):
             self._slots.on_resume(command)
         elif command.serial > self._pruned:
-            self._pruned, keep = command.serial, self._job.spec.snapshot_keep
+            self._pruned = command.serial
+            keep = self._job.spec.snapshot_keep if command.may_delete else None
             order = m.PruneOrder(self._folders.path, command.copy, command.used_by, keep)
             # If this fails, the next pruning tries again.
             self._writer.submit(order, lambda _: None)
@@ -121,18 +136,32 @@ class SnapshotHolder:
                 self._close(line)
                 return
             match request:
+                case m.Hello(python):
+                    # A rank in a container of its own may name one that does not exist here.
+                    self._python = python if os.access(python, os.X_OK) else sys.executable
                 case m.Offer(local_rank):
                     self._askers[local_rank], folders = line, self._folders
+                    if request.can_reshard:
+                        self._paced.add(local_rank, line)
                     own = folders.path if folders.is_lasting else ""
                     self._slots.on_offer(request, own, folders.source)
                 case m.Begin(local_rank, step):
                     self._askers[local_rank] = line
+                    if request.is_paced:
+                        self._paced.add(local_rank, line)
                     self._note_progress(local_rank, step)
                     self._slots.on_begin(request)
                     self._watch_wait(local_rank, waited=0)
                 case m.Reserve():
                     self._answer(line, m.Grant(problem=self._reserve(request)))
+                case m.Borrow():
+                    self._lend_shard(line, request)
+                case m.Collected():
+                    self._slots.on_collected(request)
+                case m.Unchecked(end):
+                    self._unchecked[end.local_rank] = end
                 case m.End(local_rank):
+                    self._unchecked.pop(local_rank, None)
                     self._note_progress(local_rank)
                     self._slots.on_end(request)
                 case m.Skipped(local_rank, why):
@@ -148,13 +177,15 @@ class SnapshotHolder:
         if awaited == "disk":
             self._warn_once(
                 f"saves wait while a snapshot is written to disk, as {self._world.host} has too "
-                "little memory for a third copy"
+                "little memory for another copy"
             )
             for rank in self._ranks:
                 rank.note_wait_for_disk()
         elif awaited and waited >= 2 * _PATIENCE:
             slots.refuse(local_rank, "the coordinator does not answer")
-        elif awaited and (waited >= _PATIENCE or self._impatient_at == slots.commit.complete):
+        elif awaited == "peers" and (
+            waited >= _PATIENCE or self._impatient_at == slots.commit.complete
+        ):
             self._impatient_at = slots.commit.complete
             slots.give_up_on_peers(local_rank)
         if awaited:
@@ -169,11 +200,18 @@ class SnapshotHolder:
                 case Reply(local_rank, grant, slot):
                     if timer := self._timers.pop(local_rank, None):
                         timer.cancel()
-                    fds = [self._fds[slot]] if slot else []
+                    fds = [self._memory.fd(slot)] if slot else []
                     grant = grant._replace(buffer=fds[0]) if slot else grant
                     self._answer(self._askers[local_rank], grant, fds)
                 case Task():
                     self._write(item)
+                case StartReplicator(count):
+                    self._start_replicator(count)
+                case SendReplicas():
+                    if self._replicas:
+                        self._replicas.send(item)
+                case Release(slot):
+                    self._memory.release(slot)
                 case _:
                     self._send(item)
 
@@ -192,6 +230,10 @@ class SnapshotHolder:
             if rank.plan.local_rank == local_rank:
                 rank.note_save(step)
 
+    def _report_reached(self, step: int) -> None:
+        self._slots.note_reached(step)
+        self._act()
+
     def _warn_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
@@ -202,57 +244,61 @@ class SnapshotHolder:
     def _reserve(self, request: m.Reserve) -> str:
         """For all of the rank's slots and for a load, so that what will not fit fails at once."""
         local_rank, size, loaded_size = request
-        # A margin, as the skeleton's size varies from step to step.
-        size = (size + min(size // 64, 1 << 20)) // _PAGE * _PAGE + _PAGE
-        fds = [self._fds[slot] for slot in self._slots.slots[local_rank]]
-        self._loaded_sizes.pop(local_rank, None)
-        needed = sum(max(size - os.fstat(fd).st_size, 0) for fd in fds) + loaded_size
-        if needed > (free := self._make_room(needed)):
+        memory, size = self._memory, with_margin(size)
+        sizes = dict.fromkeys(self._slots.slots[local_rank], size)
+        memory.loaded_sizes.pop(local_rank, None)
+        if (free := memory.reserve(sizes, loaded_size)) is not None:
             load = f" and the {amount(loaded_size)} that load() makes of it" if loaded_size else ""
             return (
-                f"this rank's snapshots need {amount(needed)} more memory, for two copies of "
-                f"{amount(size)}{load}, and {self._world.host} has {amount(max(free, 0))} free "
-                "beyond its reserve; save less, give the job more memory, or if every rank has the "
-                "same state, pass replicated=True"
+                f"this rank's snapshots need {amount(memory.growth(sizes) + loaded_size)} more "
+                f"memory, for {'two' if len(sizes) == 2 else len(sizes)} copies of "
+                f"{amount(size)}{load}, and {self._world.host} has {amount(free)} free beyond its "
+                "reserve; save less, give the job more memory, or if every rank has the same "
+                "state, pass replicated=True"
             )
-        self._loaded_sizes[local_rank] = loaded_size
-        for fd in fds:
-            os.ftruncate(fd, max(size, os.fstat(fd).st_size))
+        memory.loaded_sizes[local_rank] = loaded_size
         return ""
 
-    def _has_room(self, like: Slot, new: Slot) -> bool:
-        """For a third slot. It is a convenience, and so leaves as much again to the script."""
-        size = os.fstat(self._fds[like]).st_size
-        if 2 * size > self._free_memory():
-            return False
-        os.ftruncate(self._fds[new], size)
-        return True
+    def _lend_shard(self, line: socket.socket, borrow: m.Borrow) -> None:
+        _, copy, shard, size = borrow
+        slots = self._slots
+        slot = slots.guests.add_from_disk(shard) if size else slots.shards_of(copy)[shard]
+        if (free := self._memory.reserve({slot: size})) is None:
+            self._answer(line, m.Grant(), [self._memory.fd(slot)])
+            return
+        problem = (
+            f"to fit step {copy.step} to this world, the state of rank {shard} must be read into "
+            f"memory; it takes {amount(size)}, and {self._world.host} has {amount(free)} free "
+            "beyond its reserve; give the job more memory or more nodes"
+        )
+        self._answer(line, m.Grant(problem=problem))
 
-    def _make_room(self, needed: int) -> float:
-        """Returns the free memory, with that of the standbys if they have had to go."""
-        (soon_free, until), now = self._soon_free, time.monotonic()
-        free = max(self._free_memory(), soon_free) if now < until else self._free_memory()
-        if needed > free and (freed := self._standbys.make_room()):
-            free, until = free + freed, now + _STANDBYS_GO_WITHIN
-        self._soon_free = free - needed, until
-        return free
+    # Replicas
 
-    def _free_memory(self) -> float:
-        headroom = read_headroom(self._job.machine.environ.get("NODELAUNCH_SYSROOT", ""))
-        return headroom - self._promised_memory()
+    def _start_replicator(self, count: int) -> None:
+        self._stop_replicator()
+        world, environ = self._world, self._job.machine.environ
+        setup = Setup(world.node_rank, world.nodes, count, world.master_addr)
+        try:
+            self._replicas = Replicas(
+                self._runtime, environ, self._python, setup, self._slots, self._memory, self._act
+            )
+        except OSError as error:
+            self._slots.guests.on_problem(f"the helper cannot start: {error.strerror}")
 
-    def _promised_memory(self) -> int:
-        """What the slots have been promised and have not touched, and what a load takes."""
-        stats = map(os.fstat, self._fds.values())
-        untouched = sum(max(stat.st_size - stat.st_blocks * 512, 0) for stat in stats)
-        return untouched + sum(self._loaded_sizes.values())
+    def _stop_replicator(self) -> None:
+        if self._replicas:
+            self._replicas.stop()
+            self._replicas = None
 
     # Disk
 
     def _write(self, task: Task) -> None:
         folders, write = self._folders, task.write
         held = [slot for slot in task.slots.values() if slot]
-        if not (held or write.is_urgent):  # A dropped node may have reused the slot.
+        if not (
+            held or write.is_urgent or write.with_guests
+        ):  # A dropped node may have reused the slot.
             self._on_written(task, Result("it is no longer in memory"))
             return
         order = m.WriteOrder(
@@ -261,8 +307,11 @@ class SnapshotHolder:
             folders.job,
             write.copy,
             lineage=held[0].snapshot.lineage if held else m.Lineage(),
-            buffers=tuple((r, self._fds[slot] if slot else None) for r, slot in task.slots.items()),
+            buffers=tuple(
+                (r, self._memory.fd(slot) if slot else None) for r, slot in task.slots.items()
+            ),
             is_urgent=write.is_urgent,
+            with_guests=write.with_guests,
         )
         self._writer.submit(order, partial(self._on_written, task))
         if write.is_urgent:
@@ -280,11 +329,13 @@ class SnapshotHolder:
             self._note("snapshot", step=copy.step, folder=path, seconds=result.seconds)
         self._slots.on_written(task)
         if serial:
+            folder_id, _, shards = result.output.partition(" ")
             written = m.Written(
                 serial,
                 folders.path,
                 result.problem,
-                folder_id=result.output,
+                folder_id=folder_id,
+                shards="" if result.problem else shards,
                 is_own_folder=folders.is_own,
                 seconds=result.seconds,
                 warning_time=float(self._job.machine.environ.get(WARNING_TIME) or 0),
@@ -311,10 +362,10 @@ class SnapshotHolder:
         world = self._world
         # Three nodes write replicated state, in case some of them are lost.
         is_writer = world.node_rank in (0, 1, world.nodes - 1)
-        for copy in self._slots.unwritten(with_unconfirmed):
-            if (copy.world or is_writer) and copy not in self._own_writes:
-                self._own_writes[copy] = "its write was not waited for"
-                self._slots.write(m.Write(0, copy, "", is_urgent=True))
+        for write in self._slots.unwritten(with_unconfirmed):
+            if (write.copy.world or is_writer) and write.copy not in self._own_writes:
+                self._own_writes[write.copy] = "its write was not waited for"
+                self._slots.write(write)
         self._act()
 
     def own_status(self) -> m.SnapshotStatus:

@@ -8,7 +8,7 @@ import json
 import math
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,19 +50,28 @@ class _SkeletonPickler(pickle.Pickler):
 
 
 class _SkeletonUnpickler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, skeleton: bytes, tensor_of: Callable[[int], torch.Tensor]) -> None:
         super().__init__(io.BytesIO(skeleton), encoding="utf-8")
-        self._tensors = tensors
+        self._tensor_of = tensor_of
 
     def persistent_load(self, number: int) -> torch.Tensor:
-        return self._tensors[number]
+        return self._tensor_of(number)
 
 
 class Packed:
     """Subclasses, such as DTensor and Parameter, and sparse tensors pickle as plain ones."""
 
-    def __init__(self, state: object, is_replicated: bool) -> None:
+    def __init__(
+        self,
+        state: object,
+        is_replicated: bool,
+        leading: Sequence[torch.Tensor] = (),
+        leading_forms: Sequence[Form] = (),
+    ) -> None:
+        """The `leading` tensors get the first numbers, although `state` does not hold them."""
         pickler = _SkeletonPickler(skeleton := io.BytesIO(), is_replicated)
+        pickler.tensors += leading
+        pickler.forms += leading_forms
         pickler.dump(state)
         self.tensors = pickler.tensors
         start, table, self.host_size = _lay_out(tuple(pickler.forms))
@@ -74,7 +83,7 @@ class Packed:
         try:
             from nodelaunch.snapshot.safeloading import unpickle_safely
 
-            unpickle_safely(self.header.skeleton, self.tensors)
+            unpickle_safely(self.header.skeleton, self.tensors.__getitem__)
         except pickle.UnpicklingError as error:
             return _explain(error)
         except Exception:  # This is only a check, and must not fail the save.
@@ -116,7 +125,9 @@ def _dense_strides(shape: Sequence[int], stride: Sequence[int]) -> tuple[int, ..
     return tuple(dense)
 
 
-def unpack(header: Header, tensors: Sequence[torch.Tensor], weights_only: bool) -> Any:
+def unpack(header: Header, make: Callable[[int], torch.Tensor], weights_only: bool) -> Any:
+    """`make` gives the tensor of a number, and is asked only once for a tied one."""
+    tensors = functools.cache(make)
     if not (weights_only and header.is_from_disk):
         return _SkeletonUnpickler(header.skeleton, tensors).load()
     from nodelaunch.snapshot.safeloading import unpickle_safely
@@ -132,5 +143,5 @@ def _explain(error: pickle.UnpicklingError) -> str:
     return (
         f"it holds more than tensors and plain values ({found[1] if found else error}), and to "
         "read it could run code from the file. Save such an object's state_dict(), or allow its "
-        "class with torch.serialization.add_safe_globals, or call snapshot.load(weights_only=False)"
+        "class with torch.serialization.add_safe_globals, or load with weights_only=False"
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +12,10 @@ from torch._weights_only_unpickler import Unpickler
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-def unpickle_safely(skeleton: bytes, tensors: Sequence[torch.Tensor]) -> Any:
+def unpickle_safely(skeleton: bytes, tensor_of: Callable[[int], torch.Tensor]) -> Any:
     """Raises pickle.UnpicklingError for a value that could run code."""
     unpickler: Any = Unpickler(io.BytesIO(skeleton), encoding="utf-8")
-    unpickler.persistent_load = tensors.__getitem__
+    unpickler.persistent_load = tensor_of
     if b"cnumpy" not in skeleton or torch.torch_version.TorchVersion(torch.__version__) < "2.6":
         return unpickler.load()
     # The script's own are left out below, as the context would remove them when it ends.

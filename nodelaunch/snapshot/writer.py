@@ -20,7 +20,7 @@ from nodelaunch.control.lineage import to_prune
 from nodelaunch.control.snapshotmessages import Copy, PruneOrder, WriteOrder
 from nodelaunch.errors import LaunchError
 from nodelaunch.snapshot import archive, folder, steps
-from nodelaunch.system.files import read_text
+from nodelaunch.system.files import list_folder, read_text
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import own_python, spawn
 from nodelaunch.system.tree import nameless_file, send_signal
@@ -99,7 +99,9 @@ class SnapshotWriter:
 
 
 def write_step(order: WriteOrder) -> str:
-    """Returns the folder's id. The folder is claimed anew, as it may have been removed."""
+    """Returns the folder's id, and `with_guests` also the `shards` of Written. The folder is
+    claimed anew, as it may have been removed.
+    """
     claim, copy = folder.claim(order.folder, order.run, order.job), order.copy
     path = f"{order.folder}/{copy.folder}"
     missing = {
@@ -112,7 +114,10 @@ def write_step(order: WriteOrder) -> str:
         _write_files(path, copy, {rank: fd for rank, fd in missing.items() if fd is not None})
     if not steps.why_incomplete(path, copy, range(copy.world or 1)):
         steps.mark_whole(order.folder, copy)
-    return claim.id
+    if not order.with_guests:
+        return claim.id
+    names = set(list_folder(path))
+    return f"{claim.id} {sum(1 << r for r in range(copy.world) if copy.file(r) in names):x}"
 
 
 def _write_files(path: str, copy: Copy, buffers: dict[int, int]) -> None:
@@ -137,8 +142,9 @@ def _write_files(path: str, copy: Copy, buffers: dict[int, int]) -> None:
 
 def prune(order: PruneOrder) -> None:
     steps.mark_whole(order.folder, order.copy, order.used_by)
-    found = steps.list_steps(order.folder)
-    steps.remove_steps(order.folder, to_prune(found, order.copy, order.keep))
+    if order.keep is not None:
+        found = steps.list_steps(order.folder)
+        steps.remove_steps(order.folder, to_prune(found, order.copy, order.keep))
 
 
 def main() -> None:

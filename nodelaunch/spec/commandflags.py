@@ -307,6 +307,21 @@ class SteerFlags(Options):
     )
 
 
+class RestartFlags(SteerFlags):
+    step = _flags.value("N", integer(0, 2**62), None, "Go back to the snapshot of this step.")
+
+
+class SnapshotsFlags(Options):
+    interleaved = True
+    json = _flags.switch("Print it as JSON.")
+    step = _flags.value(
+        "N", integer(0, 2**62), None, "Only this step. Default for --export: the newest."
+    )
+    export = _flags.value(
+        "OUT", nonempty, None, "Write a step to this new folder, in DCP's format."
+    )
+
+
 FLAGS: dict[str, type[Options]] = {
     "run": RunSpec,
     "check": CheckSpec,
@@ -317,7 +332,10 @@ FLAGS: dict[str, type[Options]] = {
     "logs": LogsFlags,
     "stop": StopFlags,
     "report": ReportFlags,
-    **dict.fromkeys(("signal", "restart", "drain"), SteerFlags),
+    "signal": SteerFlags,
+    "restart": RestartFlags,
+    "drain": SteerFlags,
+    "snapshots": SnapshotsFlags,
     "stacks": Options,
     "clean": CleanFlags,
 }

@@ -276,6 +276,18 @@ class Spec(Options):
     snapshot_keep = _restarts.value(
         "N", integer(1, 10**6), 6, "How many are kept: the newest, and older ones across the run."
     )
+    snapshot_replicas = _restarts.value(
+        "N",
+        integer(0, 16),
+        1,
+        "On how many other nodes each node's shards are also held, if the job can outlive a node.",
+    )
+    snapshot_overhead = _restarts.value(
+        "PERCENT",
+        values.percent,
+        2.0,
+        "The share of the time that snapshot.State may spend on saves.",
+    )
 
     rdzv_backend = _rendezvous.value(
         "NAME",
@@ -441,8 +453,8 @@ class Spec(Options):
         idle = {name for name in self.given if declared[name].group == _idle.title}
         if not has_rendezvous:
             idle |= {"rdzv_conf", "local_addr", "node_unit", "no_grow", "grow_cooldown"}
-            idle |= {"max_node_drops"}
-        if not (self.snapshot_dir or has_job_folder):
+            idle |= {"max_node_drops", "snapshot_replicas"}
+        if not (self.snapshot_dir or has_job_folder or (self.fail_on and self.restarts)):
             idle.add("snapshot_interval")
         if not self.enable_elastic_training:
             idle |= {"min_elastic_nodes", "max_elastic_nodes"}

@@ -65,6 +65,15 @@ def seconds(text: str) -> float:
     raise ValueError("expected a number of seconds, such as 30 or 0.5")
 
 
+def percent(text: str) -> float:
+    try:
+        if 0 < (number := float(text.removesuffix("%"))) <= 100:
+            return number
+    except ValueError:
+        pass
+    raise ValueError("expected a percentage above 0 and up to 100, such as 2 or 0.5")
+
+
 def hang_timeout(text: str) -> float:
     """For auto, the least that it may learn."""
     if text == "auto":

@@ -10,6 +10,8 @@ from snapshotmodel import make_story, run_story
 
 from nodelaunch.control import lineage
 from nodelaunch.control.coordinator import Coordinator
+from nodelaunch.control.guests import Guests
+from nodelaunch.control.replication import Replication
 from nodelaunch.control.membership import Membership
 from nodelaunch.control.slots import Slots
 from nodelaunch.control.snapshots import SnapshotTracker
@@ -28,7 +30,7 @@ def test_promises_hold_in_ten_thousand_stories():
     events = set()
     for seed in range(10_000):
         events.update(*(job.events for job in run_story(make_story(random.Random(seed).randint))))
-    assert {"rollback", "state_lost", "write_failed", "node_dropped", "node_kept"} <= events
+    assert {"rollback", "state_lost", "write_failed", "node_dropped", "node_kept", "rescued"} <= events
 
 
 GUARDS = {
@@ -67,6 +69,18 @@ GUARDS = {
     "a copy is kept while it is written": (
         (Slots._free_slot, "for task in self.tasks", "for task in ()"),
         "changed while written",
+    ),
+    "a copy is kept while it is sent": (
+        (Guests.kept.fget, "self._protected, self._sending.copy", "self._protected"),
+        "changed while it was sent",
+    ),
+    "the protected copy is kept": (
+        (Guests.kept.fget, "self._protected, self._sending.copy", "self._sending.copy"),
+        "has cost a protected step",
+    ),
+    "protected means that all replicas have arrived": (
+        (Replication.advance, "len(self._arrived) == len(self._members)", "self._arrived"),
+        "has cost a protected step|changed while it was sent",
     ),
     "shards keep their world": (
         (Membership.usable, "if self.required_nodes:", "if False:"),

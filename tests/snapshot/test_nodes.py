@@ -48,7 +48,13 @@ def test_replicated_state_outlives_its_node(box, cluster, hosts, nodes, size):
 
 @pytest.mark.parametrize("nodes", ["2", "1:2"])
 def test_shards_of_a_lost_node_come_from_disk_if_they_fit(box, cluster, nodes):
-    flags = [f"--nnodes={nodes}", "--snapshot_dir=d", box.script(TRAINS), "sharded"]
+    flags = [
+        f"--nnodes={nodes}",
+        "--snapshot_dir=d",
+        "--snapshot_replicas=0",
+        box.script(TRAINS),
+        "sharded",
+    ]
     job, rank = run(box, cluster, 2 + (nodes == "2"), *flags)
     rank.parent().terminate()  # as a node that is preempted
     if nodes == "2":
@@ -60,7 +66,8 @@ def test_shards_of_a_lost_node_come_from_disk_if_they_fit(box, cluster, nodes):
 
 
 def test_lost_shards_with_no_disk_copy_are_said_to_be_lost(box, cluster):
-    job, rank = run(box, cluster, 3, "--nnodes=2", box.script(TRAINS), "sharded")
+    flags = ["--nnodes=2", "--snapshot_replicas=0"]
+    job, rank = run(box, cluster, 3, *flags, box.script(TRAINS), "sharded")
     rank.parent().kill()
     job.await_text("from 0 in a world of 4", 8)
     assert "the state of step 5 is lost, and the job starts from step 0" in job.err
@@ -73,7 +80,8 @@ def drain(box, cluster, host):
 
 @pytest.mark.parametrize("flags", [[], ["--snapshot_dir=d"]])
 def test_drained_node_hands_its_shards_over(box, cluster, flags):
-    job, _ = run(box, cluster, 3, "--nnodes=2", "--log_dir=logs", *flags, box.script(TRAINS), "no")
+    flags = ["--nnodes=2", "--log_dir=logs", "--snapshot_replicas=0", *flags]
+    job, _ = run(box, cluster, 3, *flags, box.script(TRAINS), "sharded")
     assert drain(box, cluster, "node2").wait() == 0
     assert job.wait() == 0 and job.out.count("from 5 in a world of 4") == 4
     assert "from disk; 0 steps lost" in job.err and not told(box, "rollback")
@@ -90,7 +98,7 @@ def full_cluster(box):
 def test_node_stays_if_its_shards_cannot_be_handed_over(box, full_cluster, folder):
     # Each host of the testbed has a /dev/shm of its own.
     path = f"/dev/shm/{box.path.parent.name}" if folder == "not shared" else "d"
-    flags = ["--nnodes=2", "--log_dir=logs", f"--snapshot_dir={path}"]
+    flags = ["--nnodes=2", "--log_dir=logs", f"--snapshot_dir={path}", "--snapshot_replicas=0"]
     job, _ = run(box, full_cluster, 3, *flags, box.script(TRAINS), "sharded")
     drain(box, full_cluster, "node2").wait()
     assert job.wait() == (125 if folder == "full" else 0)
