@@ -1,6 +1,6 @@
 """A small training job under each kind of parallelism, which resumes with `snapshot.State`.
 
-    parallel.py LAYOUT STEPS [--pause SECONDS] [--dropout P] [--until FILE]
+    parallel.py LAYOUT STEPS [--pause SECONDS] [--dropout P] [--ballast MIB] [--until FILE]
 
 Every rank reads the same batches and takes its own rows, so any world computes the same losses.
 """
@@ -41,7 +41,7 @@ def make_layers(dropout):
 
 
 class Training:
-    def __init__(self, layout, seed=0, dropout=0.0):
+    def __init__(self, layout, seed=0, dropout=0.0, ballast=0):
         torch.manual_seed(seed)
         self.layers, self.schedule = make_layers(dropout), None
         self.model = nn.Sequential(self.layers)
@@ -60,7 +60,8 @@ class Training:
         # Ranks that share a part of the batch must add the same noise to it.
         random.seed(seed + self.part), numpy.random.seed(seed + self.part)
         names = ("model", "optimizer", "scheduler", "loader")
-        self.state = snapshot.State(**{name: getattr(self, name) for name in names})
+        more = {"ballast": torch.zeros(ballast << 18)} if ballast else {}
+        self.state = snapshot.State(**{name: getattr(self, name) for name in names}, **more)
 
     def spread(self, layout):
         world = dist.get_world_size()
@@ -136,10 +137,11 @@ def main():
     parser.add_argument("steps", type=int)
     parser.add_argument("--pause", type=float, default=0, help="seconds in each step")
     parser.add_argument("--dropout", type=float, default=0)
+    parser.add_argument("--ballast", type=int, default=0, help="MiB of state that does nothing")
     parser.add_argument("--until", help="a file whose number, once it exists, replaces STEPS")
     args = parser.parse_args()
     dist.init_process_group("gloo")
-    training, rank = Training(args.layout, dropout=args.dropout), dist.get_rank()
+    training, rank = Training(args.layout, dropout=args.dropout, ballast=args.ballast), dist.get_rank()
     step = training.state.restore()
     print(f"rank {rank} of {dist.get_world_size()} on {os.uname().nodename} from step {step}")
     while step < last_step(args):

@@ -371,7 +371,9 @@ class Simulation:
             self.take_over(term)
         elif fault.kind in ("restart", "drain") and node.is_alive:
             drained = self.nodes[int(fault.lasts * 10) % len(self.nodes)].name
-            node.send(Asked((Request(str(fault), fault.kind, drained),)))
+            node.send(
+                Asked((Request(str(fault), fault.kind, drained if fault.kind == "drain" else ""),))
+            )
         elif fault.kind == "pause":
             term.paused_until = self.now + fault.lasts
         elif fault.kind == "slow":

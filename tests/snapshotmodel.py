@@ -112,7 +112,7 @@ class HoldingNode(Node):
     def __init__(self, sim, number):
         self.slots = Slots(f"node{number}", 2, True, lambda *_: sim.job.has_room)
         self.memory, self.states = {}, {}  # by slot; by local rank
-        self.has_begun = False
+        self.has_begun, self.ranks_in = False, {}  # by attempt
         self.round, self.arriving = object(), []  # of the replicator
         self.written_alone = set()
         self.writing, self.pruned, self.saves = 0, 0, [0, 0]
@@ -172,7 +172,10 @@ class HoldingNode(Node):
             return
         members = (node for node in sim.nodes if node.runs(attempt))
         partner = next((n for n in members if n.place.node_rank == (node_rank + 1) % nodes), None)
-        ranks, complete = [slot.rank for slot in order.slots], partner and partner.slots.commit.complete
+        ranks, complete = (
+            [slot.rank for slot in order.slots],
+            partner and partner.slots.commit.complete,
+        )
         if partner and (given := partner.slots.guests.accept(order.copy, ranks, complete)):
             partner.memory.update(dict.fromkeys(given))
             partner.arriving += given
@@ -182,7 +185,11 @@ class HoldingNode(Node):
             sim.after(0.1, self.offer_replicas, round, attempt, order)
 
     def deliver(self, round, order, partner, partners_round, given):
-        if self.is_alive and partner.is_alive and (round, partners_round) == (self.round, partner.round):
+        if (
+            self.is_alive
+            and partner.is_alive
+            and (round, partners_round) == (self.round, partner.round)
+        ):
             for slot, guest in zip(order.slots, given, strict=True):
                 assert slot.copy == order.copy, "a copy changed while it was sent"
                 partner.memory[guest] = self.memory[slot]
@@ -194,6 +201,7 @@ class HoldingNode(Node):
     def start(self, start):
         sim = self.sim
         self.has_begun, self.states, self.goals = True, {}, {}
+        self.ranks_in[self.attempt] = self.own_ranks
         self.slots.begin_attempt(self.attempt, *self.place[2:4], start.baseline)
         for rank in (0, 1):
             if sim.job.calls_load:
@@ -272,9 +280,7 @@ class HoldingNode(Node):
                 step, problem = sim.disk.steps.get(copy), ""
                 if resume.action == "fetch" and copy.world:
                     sender = dict(resume.senders)[own]
-                    places = sim.places[self.attempt].items()
-                    (name,) = (n for n, place in places if place.first_rank == sender // 2 * 2)
-                    (node,) = (node for node in sim.nodes if node.name == name)
+                    (node,) = (n for n in sim.nodes if sender in n.ranks_in.get(self.attempt, ()))
                     self.memory[slot] = node.memory[node.slots.shards_of(copy)[own]]
                 elif resume.action == "fetch":
                     self.memory[slot] = (sim.shelf.states[copy], own)
@@ -436,7 +442,9 @@ class JobSimulation(Simulation):
                 assert before in kept, "going back has destroyed the state that it left"
         if self.protected and not (setback and "attempts have failed" in setback.text):
             protected, holders = self.protected
-            if len(holders.keys() - self.places[attempt].keys()) <= 1 and not self.has_left(protected):
+            if len(holders.keys() - self.places[attempt].keys()) <= 1 and not self.has_left(
+                protected
+            ):
                 assert step >= protected.step, "the loss of one node has cost a protected step"
                 self.events += ["rescued"] * bool(holders.keys() - self.places[attempt].keys())
         self.protected = None

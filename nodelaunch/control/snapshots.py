@@ -86,11 +86,11 @@ class SnapshotTracker:
 
     def held_steps(self, now: float) -> HeldSteps:
         """For `nodelaunch snapshots`. An older copy is left out, as the next save overwrites it."""
-        history, steps = self._history, []
-        for copy in sorted({history.newest.copy, history.protected} - {NO_COPY}):
+        protected, steps = self._replication.protected, []
+        for copy in sorted({self.newest, protected} - {NO_COPY}):
             size, saved_at = self._sizes.get(copy, (None, None))
             age = None if saved_at is None else now - saved_at
-            steps.append(HeldStep(copy, size, age, copy == self._replication.protected))
+            steps.append(HeldStep(copy, size, age, copy == protected))
         return HeldSteps(self._disk.state.folder, tuple(steps))
 
     @property

@@ -11,8 +11,8 @@ from snapshotmodel import make_story, run_story
 from nodelaunch.control import lineage
 from nodelaunch.control.coordinator import Coordinator
 from nodelaunch.control.guests import Guests
-from nodelaunch.control.replication import Replication
 from nodelaunch.control.membership import Membership
+from nodelaunch.control.replication import Replication
 from nodelaunch.control.slots import Slots
 from nodelaunch.control.snapshots import SnapshotTracker
 
@@ -30,7 +30,14 @@ def test_promises_hold_in_ten_thousand_stories():
     events = set()
     for seed in range(10_000):
         events.update(*(job.events for job in run_story(make_story(random.Random(seed).randint))))
-    assert {"rollback", "state_lost", "write_failed", "node_dropped", "node_kept", "rescued"} <= events
+    assert {
+        "rollback",
+        "state_lost",
+        "write_failed",
+        "node_dropped",
+        "node_kept",
+        "rescued",
+    } <= events
 
 
 GUARDS = {

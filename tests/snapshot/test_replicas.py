@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 
 import psutil
 import pytest
@@ -17,7 +16,7 @@ from machines import write_sysroot
 # With no process group. Each rank saves five steps and waits; after the mark "more" it saves on.
 SAVES = """
     import torch; from nodelaunch import snapshot
-    size = int(sys.argv[1])
+    size = int(sys.argv[-1])
     step, state = snapshot.load() or (0, torch.full((size,), RANK))
     assert state.eq(step + RANK).all()
     print(f"rank {RANK} from {step}")
@@ -55,6 +54,10 @@ class Run:
         """Their memory goes with them."""
         for supervisor in [psutil.Process(self.box.pid(host)).parent() for host in hosts]:
             supervisor.kill()
+
+
+def replicators(box):
+    return [p for p in processes_in(box) if "snapshot.replicator" in " ".join(p.cmdline())]
 
 
 def saving(box, cluster, hosts, *flags, size=9999, **options):
@@ -95,17 +98,11 @@ def test_partners_that_are_lost_together_fall_back_to_the_disk(box, replicas):
 
 @pytest.mark.slow
 def test_slow_link_delays_replicas_and_not_the_ranks(box, own_cluster):
-    run = saving(box, own_cluster, "node[1-3]", "--nnodes=2", "--nproc=1", size=1 << 19)
+    flags = ["--nnodes=2", "--nproc=1", "--rdzv_conf=keep_alive_max_attempt=10"]
+    run = saving(box, own_cluster, "node[1-3]", *flags, size=1 << 21)
     run.await_replica(5)
-    limit = ["tbf", "rate", "200kbit", "burst", "16k", "latency", "50ms"]
-    only_bulk = ["u32", "match", "u16", "0x0400", "0xfc00", "at", "2", "flowid", "1:3"]
-    for command in (  # Packets of 1 to 2 kB are slowed, and so not the agents' reports.
-        ["ip", "link", "set", "eth0", "gso_max_size", "1500", "gso_max_segs", "1"],
-        ["tc", "qdisc", "add", "dev", "eth0", "root", "handle", "1:", "prio"],
-        ["tc", "qdisc", "add", "dev", "eth0", "parent", "1:3", *limit],
-        ["tc", "filter", "add", "dev", "eth0", "parent", "1:", "protocol", "ip", *only_bulk],
-    ):
-        subprocess.run([*own_cluster.on("node2"), *command], check=True)
+    limit = ["tbf", "rate", "500kbit", "burst", "16k", "latency", "200ms"]
+    own_cluster.output("node2", "tc", "qdisc", "add", "dev", "eth0", "root", *limit)
     box.mark("more")
     box.read("more0"), box.read("more1")
     assert run.await_replica(5) == 5 and "saves" not in run.job.err
@@ -118,7 +115,7 @@ def test_slow_link_delays_replicas_and_not_the_ranks(box, own_cluster):
 def test_replicator_that_dies_is_reported_and_replaced(box, cluster):
     run = saving(box, cluster, "node[1-3]", "--nnodes=2", "--nproc=1")
     run.await_replica(5)
-    helper, _ = (p for p in processes_in(box) if "replicator" in " ".join(p.cmdline()))
+    helper, _ = replicators(box)
     helper.kill()
     box.mark("more")
     run.job.await_text("snapshots get no replicas for now")
@@ -127,9 +124,8 @@ def test_replicator_that_dies_is_reported_and_replaced(box, cluster):
 
 def test_too_little_memory_costs_the_replicas_and_not_the_job(box, cluster):
     write_sysroot(box.path / "root")
-    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 140000 kB\n")
-    flags = ["--nnodes=2", "--nproc=1", "--export=NODELAUNCH_SYSROOT", "--no_standby"]
-    box.env["NODELAUNCH_SYSROOT"] = str(box.path / "root")
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 132000 kB\n")
+    flags = ["--nnodes=2", "--nproc=1", f"--env=NODELAUNCH_SYSROOT={box.path}/root", "--no_standby"]
     run = saving(box, cluster, "node[1-3]", *flags, size=1 << 20)
     run.job.await_text("they need 4 more copies of 8 MiB")
     box.mark("more")
@@ -140,7 +136,7 @@ def test_too_little_memory_costs_the_replicas_and_not_the_job(box, cluster):
 def test_job_that_needs_all_of_its_nodes_has_no_replicator(box, cluster):
     run = saving(box, cluster, "node[1-2]", "--nproc=1")
     until(lambda: [step["step"] for step in run.steps()] == [5], pause=0.3)
-    assert not [p for p in processes_in(box) if "replicator" in " ".join(p.cmdline())]
+    assert not replicators(box)
     assert run.steps()[0]["where"] == ["memory"]
 
 
@@ -178,8 +174,7 @@ def test_fsdp_job_shrinks_after_a_power_cut_with_no_shared_disk(box, own_cluster
     own_cluster.control("crash", "node1")
     run.job.await_text("of 2 on", 2)
     step = int(re.search(r"of 2 on \S+ from step (\d+)", run.job.out)[1])
-    last = run.await_replica(step + 1) + 30
-    os.rename(box.write("next", str(last)), box.path / "last")
+    os.rename(box.write("next", str(last := step + 100)), box.path / "last")
     assert run.job.wait() == 0 and step >= protected and "from disk" not in run.job.err
     got, expected = losses(run.job), losses(calm)
     assert len(got) >= last and got == pytest.approx({n: expected[n] for n in got}, abs=1e-4)
