@@ -141,7 +141,10 @@ def main():
     parser.add_argument("--until", help="a file whose number, once it exists, replaces STEPS")
     args = parser.parse_args()
     dist.init_process_group("gloo")
-    training, rank = Training(args.layout, dropout=args.dropout, ballast=args.ballast), dist.get_rank()
+    training, rank = (
+        Training(args.layout, dropout=args.dropout, ballast=args.ballast),
+        dist.get_rank(),
+    )
     step = training.state.restore()
     print(f"rank {rank} of {dist.get_world_size()} on {os.uname().nodename} from step {step}")
     while step < last_step(args):

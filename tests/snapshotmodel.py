@@ -367,7 +367,7 @@ class JobSimulation(Simulation):
         self.bad_nodes, self.is_refused = set(), False
         self.made, self.setbacks, self.loaded = {}, {}, {}  # by attempt, and the last by origin
         self.newest, self.finish, self.events = None, None, []
-        self.protected = None  # A state, with the nodes that hold it and its replicas.
+        self.protected = None  # A state, with the attempt that has saved it.
         self.may_lose = any(fault.kind in LOSSES for fault in job.scenario.faults)
         super().__init__(job.scenario)
 
@@ -407,9 +407,9 @@ class JobSimulation(Simulation):
         if isinstance(decision, JobEvent):
             self.events.append(decision.event)
         command = decision.command if isinstance(decision, do.Order) else None
-        if isinstance(command, m.Commit) and (order := command.replicate):
-            if order.protected.origin == command.origin and decision.attempt in self.places:
-                self.protected = self.shelf.states[order.protected], self.places[decision.attempt]
+        order = isinstance(command, m.Commit) and command.replicate
+        if order and order.protected.origin == command.origin:
+            self.protected = self.shelf.states[order.protected], decision.attempt
         if isinstance(command, m.Commit) and command.complete.origin == command.origin:
             state = self.shelf.states[command.complete]
             size = next(iter(self.places[max(self.places)].values())).size
@@ -441,12 +441,12 @@ class JobSimulation(Simulation):
                 kept = [each.state for each in self.disk.steps.values() if each.is_whole]
                 assert before in kept, "going back has destroyed the state that it left"
         if self.protected and not (setback and "attempts have failed" in setback.text):
-            protected, holders = self.protected
-            if len(holders.keys() - self.places[attempt].keys()) <= 1 and not self.has_left(
-                protected
-            ):
+            protected, saved_in = self.protected
+            holders = [node for node in self.nodes if saved_in in node.ranks_in]
+            absent = sum(attempt not in node.ranks_in for node in holders)
+            if absent <= 1 and not self.has_left(protected):
                 assert step >= protected.step, "the loss of one node has cost a protected step"
-                self.events += ["rescued"] * bool(holders.keys() - self.places[attempt].keys())
+                self.events += ["rescued"] * absent
         self.protected = None
         if not state:
             was_whole = [each for each in self.disk.steps.values() if each.record.was_whole]

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from harness import FAULTS, TRAIN, need, until
+from harness import FAULTS, ROOT, TRAIN, need, until
 from standbys import FAILS_ONCE, await_standbys, events, install, restart, standbys
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu")]
@@ -145,6 +145,13 @@ def test_failed_pinning_does_not_fail_the_next_kernel(box, gpus):
     """
     job = box.launch(1, source)
     assert job.wait() == 0 and job.out == "False 3.0\n"
+
+
+def test_state_under_fsdp_resumes_to_the_same_weights(box, gpus):
+    words = ["--max_restarts=1", ROOT / "scripts/examples/train_fsdp.py", "--steps=40"]
+    calm, killed = box.run(*words), box.run(*words, "--crash_at=20")
+    assert calm.status == killed.status == 0 and "from memory" in killed.err
+    assert calm.out.splitlines()[-1] == killed.out.splitlines()[-1]
 
 
 def test_snapshots_of_gpu_tensors_resume_to_the_same_weights(box, gpus):

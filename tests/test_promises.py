@@ -121,3 +121,22 @@ def test_job_file_of_version_1_opens(box):
         "--grace=10",
     ):
         assert wanted in job.out
+
+
+@pytest.mark.parametrize("ranks", [2, 1])
+def test_snapshot_of_a_state_opens(box, ranks):
+    need_torch(PEER_TORCH)
+    shutil.copytree(RELEASED / "snapshots-state-1", box.path / "d")
+    script = """
+        import torch, torch.distributed as dist; from nodelaunch import snapshot
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 4))
+        optimizer, notes = torch.optim.SGD(model.parameters(), 1, momentum=0.5), {}
+        step = snapshot.State(model=model, optimizer=optimizer, notes=notes).restore()
+        assert model.module.weight.equal(torch.arange(12.0).view(4, 3))
+        assert optimizer.state[model.module.weight]["momentum_buffer"].eq(2).all()
+        print(step, optimizer.param_groups[0]["lr"], notes)
+        dist.barrier(); dist.destroy_process_group()
+    """
+    job = box.launch(ranks, script, "--snapshot_dir=d", "--preload=torch,torch._dynamo")
+    assert job.wait() == 0 and job.out.count("7 0.25 {'epoch': 3}") == ranks

@@ -5,6 +5,7 @@ asks, until the snapshot is in the right nodes' memory.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
 from functools import partial
 from typing import Any, NamedTuple
@@ -134,13 +135,12 @@ class Loader:
         def space_for(size: int) -> torch.Tensor:
             assert own
             self._client.reserve(own, size)
-            return own.as_bytes()[:size]
+            # Not mapped in advance, so that the kernel finds the pages while the network works.
+            return torch.frombuffer(mmap.mmap(own.fd, size), dtype=torch.uint8)
 
         if sender != self._rank:
             peer = connect(1)
-            space = space_for(int(peer.receive_bytes(0, peers.FOREVER)))
-            peers.wait(peer.send_bytes(0, b"ready"))
-            peer.receive(0, space)
+            peer.receive(0, space_for(int(peer.receive_bytes(0))))
             return
         with contextlib.closing(self._client.borrow(resume.snapshot.copy, shard)) as held:
             data = held.as_bytes()[: Header.read(held.fd).end]
@@ -149,7 +149,6 @@ class Loader:
                 return
             peer = connect(0)
             peers.wait(peer.send_bytes(1, b"%d" % len(data)))
-            peer.receive_bytes(1, peers.FOREVER)  # To find its memory may take the receiver long.
             peers.wait(peer.send(1, data))
 
     def _with_steps_on_disk(self, offer: m.Offer) -> m.Offer:

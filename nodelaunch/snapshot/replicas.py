@@ -7,6 +7,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Callable, Mapping
 
 from nodelaunch.control.codec import Decoder, encode
@@ -45,7 +46,8 @@ class Replicas:
         self._decoder = Decoder(replicamessages)
         self._waiting: list[Incoming] = []  # For this node to hear of their transfer.
         self._filling: dict[int, list[Slot]] = {}  # By link.
-        self._is_stopped = False
+        self._began: dict[int, tuple[int, float]] = {}  # By link: the step, and when it began.
+        self._console, self._is_stopped = runtime.console, False
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as self._ours:
             (stdin, self._orders), (self._news, stdout) = os.pipe(), os.pipe()
             self._log = nameless_file()
@@ -99,6 +101,7 @@ class Replicas:
                 continue
             self._waiting.remove(incoming)
             self._filling[incoming.link] = given
+            self._began[incoming.link] = incoming.copy.step, time.monotonic()
             if (free := memory.reserve(dict(zip(given, sizes, strict=True)))) is not None:
                 needed = f"another node's shards take {amount(sum(sizes))}"
                 self._fail_for_memory(f"{needed}, and {amount(free)} is free")
@@ -121,6 +124,9 @@ class Replicas:
                     self._waiting.append(message)
                     self._admit()
                 case Arrived(link):
+                    step, began = self._began[link]
+                    seconds = time.monotonic() - began
+                    self._console.debug(f"replicas of step {step} have come in {seconds:.3f} s")
                     self._slots.guests.on_arrived(self._filling.pop(link))
         self._then()
 

@@ -1,4 +1,4 @@
-"""Snapshots of sharded state: train_lm.py's model under FSDP. Each rank saves its own DTensors."""
+"""train_lm.py's model under FSDP, kept alive by the three lines of snapshot.State."""
 
 from __future__ import annotations
 
@@ -27,12 +27,9 @@ def main() -> None:
     torch.manual_seed(0)
     text, model = load_text(), LanguageModel()
     fully_shard(model, mesh=mesh)
-    optimizer, done = torch.optim.AdamW(model.parameters(), lr=3e-3), 0
-    if saved := snapshot.load():
-        done, state = saved
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        del saved, state  # or a second copy of the weights stays on the GPU
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    state = snapshot.State(model=model, optimizer=optimizer)
+    done = state.restore()
     say(f"world of {world}, from step {done}")
 
     for step in range(done + 1, args.steps + 1):
@@ -43,7 +40,7 @@ def main() -> None:
         optimizer.zero_grad()
         torch.autograd.backward(torch.nn.functional.cross_entropy(logits, batch[:, 1:].flatten()))
         optimizer.step()
-        snapshot.save(step, {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+        state.save(step, force=step == args.steps)
 
     whole = (shards.full_tensor().cpu() for shards in model.state_dict().values())
     say(f"weights {hashlib.sha256(b''.join(t.numpy().tobytes() for t in whole)).hexdigest()[:16]}")

@@ -171,6 +171,21 @@ def test_tensors_are_freed_as_soon_as_the_script_lets_go_of_them(box):
         assert job.wait() == 0 and job.out == expected
 
 
+def test_plain_save_keeps_dtensors_in_memory_and_on_disk(box):
+    source = """
+        import torch, torch.distributed as dist; from nodelaunch import snapshot
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(6.0).view(3, 2)
+        if not (saved := snapshot.load()):
+            snapshot.save(1, distribute_tensor(whole, mesh, [Shard(0)]))
+        print(bool(saved), (saved or snapshot.load())[1].full_tensor().equal(whole))
+        dist.barrier(); dist.destroy_process_group()
+    """
+    for is_from_disk in (False, True):
+        job = box.launch(2, source, "--snapshot_dir=d", "--preload=torch.distributed.tensor")
+        assert job.wait() == 0 and job.out == f"{is_from_disk} True\n" * 2
+
+
 def test_first_save_imports_nothing_more_of_torch(box):
     source = """
         import torch; from nodelaunch import snapshot
@@ -388,7 +403,7 @@ def test_ordinary_user_has_snapshots(public):
 )
 @pytest.mark.slow
 def test_examples_resume_to_the_same_weights(box, script):
-    words = ["--nproc=2", "--max_restarts=1", "--snapshot_dir"]
+    words = ["--nproc=2", "--max_restarts=1", "--snapshot_overhead=100", "--snapshot_dir"]
     quickly = "--preload=torch,torch._dynamo"
     calm = box.run(quickly, *words, "calm", *script, "--steps=20")
     killed = box.run(*words, "d", *script, "--steps=12", "--crash_at=8")

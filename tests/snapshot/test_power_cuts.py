@@ -90,10 +90,11 @@ def test_power_cuts_change_no_bit(box, layout, cuts):
             cluster.control("boot", victim)
             job.start(victim)
             until(lambda n=attempts: len(job.starts()) > n, "the next attempt", pause=0.2)
-            assert (resumed := job.starts()[-1]) >= protected
+            resumed = job.starts()[-1]
+            assert resumed >= protected
             lost.append(max(reached - resumed, 0))
             protected = job.await_replica(resumed)
-            box.write("progress", f"{number + 1} cuts")
+            print(f"cut {number + 1}, of {victim}: from step {reached} back to {resumed}")
         last = max(map(int, re.findall(r"step (\d+) loss", job.text()))) + 8
         os.rename(box.write("next", str(last)), box.path / "last")
         assert [job.agents[host].wait() for host in job.members()] == [0, 0]
