@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from nodelaunch.cli.parsing import parse
-from nodelaunch.errors import LaunchError
+from nodelaunch.errors import LaunchError, SnapshotError
 from nodelaunch.jobs.snapshots import find_snapshots
 from nodelaunch.record.formats import VERSION
 from nodelaunch.snapshot.listing import Listed, find_step
@@ -30,7 +30,7 @@ def main(argv: Sequence[str], environ: Mapping[str, str]) -> int:
         raise LaunchError("name one job or one snapshot folder; nodelaunch status lists your jobs")
     folder, found = find_snapshots(flags.words[0], environ)
     if flags.export:
-        _export(_step_to_export(found, flags.step), flags.export, flags.json)
+        _export(_step_to_export(found, flags.step), flags.export, flags)
         return 0
     if flags.step is not None:
         find_step(found, flags.step)
@@ -80,7 +80,7 @@ def _step_to_export(found: list[Listed], step: int | None) -> Listed:
     return chosen or [each for each in on_disk if not each.is_left][-1]
 
 
-def _export(step: Listed, out: str, as_json: bool) -> None:
+def _export(step: Listed, out: str, flags: SnapshotsFlags) -> None:
     path = os.path.abspath(out)
     if os.path.lexists(path) and (
         os.path.islink(path) or os.path.isfile(path) or list_folder(path)
@@ -92,12 +92,19 @@ def _export(step: Listed, out: str, as_json: bool) -> None:
         raise LaunchError(f"--export needs torch 2.4 or later ({error}); install it") from None
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        own = export(step.path, step.copy, path)
+        own = export(step.path, step.copy, path, not flags.no_weights_only)
+    except SnapshotError as error:
+        raise LaunchError(
+            str(error).replace("weights_only=False", "--no_weights_only"), 1
+        ) from None
+    except (ImportError, AttributeError) as error:
+        fix = "let Python find the script's classes, through PYTHONPATH"
+        raise LaunchError(f"--export: cannot unpickle the state ({error}); {fix}", 1) from None
     except OSError as error:
         raise LaunchError(
             f"--export: cannot write {quoted(out, 300)} ({error.strerror})", 1
         ) from None
-    if as_json:
+    if flags.json:
         print(json.dumps({"version": VERSION, "step": step.copy.step, "path": path, "own": own}))
         return
     print(f"step {step.copy.step} is exported to {out}")

@@ -134,6 +134,11 @@ class Guests:
         if self._arrivals == self._order.partners:
             self._tell(self._report._replace(received=self._sending.copy))
 
+    def drop_replicas(self) -> list[Slot]:
+        dropped, self.replicas = self.replicas, []
+        self._protected, self._sending = NO_COPY, Snapshot()
+        return dropped
+
     def on_replicator_gone(self, slots: Collection[Slot]) -> None:
         """Nothing writes to these half-filled slots any more."""
         self._filling.difference_update(slots)

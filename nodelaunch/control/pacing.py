@@ -10,6 +10,7 @@ and says how far they have got. All then save at the first step that none has pa
 from __future__ import annotations
 
 import math
+from collections import deque
 
 from nodelaunch.control.snapshotmessages import ExtraSave, Pace, Saved
 
@@ -25,6 +26,7 @@ class Pacer:
         self._price = 100 / percent - 1  # The seconds of training that pay for a second of saving.
         self._term, self._extras = term, 0
         self._owed = 0.0  # The seconds of training that the saves so far still need.
+        self._stalls = deque[float](maxlen=3)  # The latest, so that one slow save is no measure.
         self._last_step, self._step_time = 0, 0.0
         self._overdue_at = math.inf
         self._answers: dict[str, int] = {}  # By agent: the last step that its ranks have passed.
@@ -48,7 +50,7 @@ class Pacer:
         if not reports:  # The last coordinator has seen this save, and this one has not.
             return
         stall = max(report.cost.stall for report in reports)
-        usual_stall = max(report.cost.stall - report.cost.setup for report in reports)
+        self._stalls.append(max(report.cost.stall - report.cost.setup for report in reports))
         step_time = max(report.cost.step_time for report in reports)
         trained, self._last_step = (step - self._last_step) * step_time, step
         # A credit of up to one step makes up for the rounding of intervals.
@@ -58,7 +60,7 @@ class Pacer:
         upcoming = self.pace.next_after(step) if self.pace else step + 1
         still_owed = max(self._owed - (upcoming - step) * step_time, -step_time)
         # A debt, as for a slow first save, is paid off bit by bit, and not by one long gap.
-        usual = usual_stall * self._price
+        usual = min(self._stalls) * self._price
         interval = math.ceil((usual + min(still_owed, usual)) / step_time)
         self.pace, self._step_time = Pace(upcoming, max(interval, 1)), step_time
         self._expect(upcoming - step, now)

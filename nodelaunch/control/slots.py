@@ -103,6 +103,23 @@ class Slots:
             slots += more
         self.guests.replicas += guests
 
+    def drop_slots_for_replicas(self) -> list[Slot]:
+        """Returns those that the node no longer has."""
+        self._usual_count, dropped = 2, self.guests.drop_replicas()
+        busy = {slot for task in self.tasks for slot in task.slots.values()}
+        busy |= {saver.filling[0] for saver in self._savers if saver.filling}
+        for own in self.slots:
+            newest = {self.commit.complete, *(saver.finished for saver in self._savers)} - {NO_COPY}
+            own.sort(key=lambda slot: not (slot in busy or slot.copy in newest))
+            while len(own) > 2 and not (own[-1] in busy or own[-1].copy in newest):
+                dropped.append(own.pop())
+        return [slot for slot in dropped if slot not in busy]
+
+    def being_filled(self, local_rank: int) -> Slot:
+        filling = self._savers[local_rank].filling
+        assert filling and filling[0]
+        return filling[0]
+
     # Saving
 
     def on_begin(self, begin: m.Begin) -> None:

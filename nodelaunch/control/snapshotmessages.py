@@ -331,7 +331,7 @@ class End(NamedTuple):
 
 class Unchecked(NamedTuple):
     """The rank has filled its buffer, and is still checking the weights in it. Should it die before
-    its End, the buffer counts all the same.
+    its End, the agent checks them.
     """
 
     end: End

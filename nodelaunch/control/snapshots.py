@@ -387,8 +387,9 @@ class SnapshotTracker:
         """The snapshot to load, and whether a rollback has chosen it."""
         history, floor = self._history, max(offer.newer_than for offer in offers)
         snapshots = [each for each in candidates(offers, history.newest) if each.copy.step > floor]
-        # A rollback must not lose the newest.
-        if rollback.is_due(history.rollback, history.newest) and not self._is_unwritten():
+        # A rollback must not lose the newest, unless --fail_on has shown that to be suspect.
+        may_leave = not self._is_unwritten() or history.rollback.fault.below >= 0
+        if rollback.is_due(history.rollback, history.newest) and may_leave:
             others = on_other_branches(offers) if history.rollback.requested > floor else []
             older = choose(
                 offers, rollback.targets(history.rollback, history.newest, snapshots + others)
@@ -481,7 +482,7 @@ class SnapshotTracker:
             why = say.requested(self.newest, folder)
         elif history.rollback.fault.below >= 0:
             from_step = max(from_step, history.furthest)
-            why = say.bad_output(self.newest, to_step, folder)
+            why = say.bad_output(self.newest, to_step, "" if self._is_unwritten() else folder)
         else:
             why = say.keeps_failing(history.rollback.failures, self.newest, folder)
         if to_step < from_step:

@@ -36,7 +36,8 @@ def requested(newest: Copy, folder: str) -> str:
 def bad_output(newest: Copy, to_step: int, folder: str) -> str:
     if to_step == newest.step:
         return "--fail_on has matched, and that is the last snapshot from before it"
-    return f"--fail_on has matched; step {newest.step} may have the fault, and stays in {folder}"
+    fate = f"stays in {folder}" if folder else "could not be written to disk"
+    return f"--fail_on has matched; step {newest.step} may have the fault, and {fate}"
 
 
 def nonfinite(step: int, rank: int, what: str) -> str:

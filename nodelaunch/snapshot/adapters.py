@@ -91,14 +91,18 @@ class Module(Adapter):
         own = {*map(id, module.parameters()), *map(id, module.buffers())}
         is_in_place = all(id(value) in own for value in saved.values())
         # With many submodules load_state_dict() takes seconds, so it runs only if it has work.
-        has_code = type(module).load_state_dict is not nn.Module.load_state_dict or any(
-            each._load_state_dict_pre_hooks or each._load_state_dict_post_hooks
-            for each in module.modules()
-        )
+        has_code = type(module).load_state_dict is not nn.Module.load_state_dict
+        has_code = has_code or any(map(_acts_on_load, module.modules()))
         if has_code or not is_in_place:
             state = module.state_dict(**self._options)
             state.update({key: saved[key.replace("_orig_mod.", "")] for key in state})
             module.load_state_dict(state)
+
+
+def _acts_on_load(module: nn.Module) -> bool:
+    is_torchs = type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(has_hooks) or not is_torchs
 
 
 def _plain_key(key: str) -> str:
@@ -266,7 +270,7 @@ def adapt(name: str, given: Any) -> Iterator[Adapter]:
         yield adapter
     elif isinstance(given, dict | list | tuple):
         items = list(given.items() if isinstance(given, dict) else enumerate(given))
-        if isinstance(given, tuple) or any(_has_state(item) for _, item in items):
+        if isinstance(given, tuple) or _holds_objects(given):
             for key, item in items:
                 yield from adapt(f"{name}.{key}", item)
         else:
@@ -280,6 +284,14 @@ def adapt(name: str, given: Any) -> Iterator[Adapter]:
 
 def _has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _holds_objects(value: object) -> bool:
+    """Whether it is, or holds at any depth, something that a copy could not stand in for."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_objects, value.values() if isinstance(value, dict) else value))
+    is_generator = isinstance(value, torch.Generator | random.Random)
+    return is_generator or hasattr(value, "bit_generator") or _has_state(value)
 
 
 def _as_plain(container: Any) -> Any:

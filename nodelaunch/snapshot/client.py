@@ -17,7 +17,7 @@ from nodelaunch.control import snapshottexts as say
 from nodelaunch.control.codec import Decoder, encode
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError, SnapshotError
 from nodelaunch.snapshot.buffer import Buffer
-from nodelaunch.snapshot.finite import Matrices
+from nodelaunch.snapshot.finite import NamedWeights
 from nodelaunch.snapshot.gpu import has_aborted_collective
 from nodelaunch.snapshot.layout import Packed
 from nodelaunch.snapshot.sharedflags import SharedFlags
@@ -25,6 +25,8 @@ from nodelaunch.system import channel
 
 _SLOW = 60.0  # Seconds after which a wait in load() is explained.
 _CHECK_AT_ONCE = 4 << 20  # The weights in a larger snapshot are checked while the script goes on.
+# Names a weight in a filled buffer that is not finite, if there is one. It gets `Packed.weights`.
+FindSpoilt = Callable[[Buffer, dict[int, str]], str]
 
 
 def warn(text: str) -> None:
@@ -40,7 +42,7 @@ class Client:
         self.welcome: m.Welcome = self._decoder.decode(data)
         self.flags = SharedFlags(fds[0])
         os.close(fds[0])
-        self.matrices = Matrices()
+        self.named_weights = NamedWeights()
         # The first save checks that a load from disk would accept it.
         self.must_check_values = True
         self._buffers: dict[int, Buffer] = {}
@@ -52,16 +54,15 @@ class Client:
 
     def save_plain(self, step: int, state: object, is_replicated: bool) -> None:
         begin = m.Begin(self.local_rank, step, is_replicated)
-        self.save(begin, partial(Packed, state, is_replicated), self.matrices.find_spoilt)
+        self.save(begin, partial(Packed, state, is_replicated), self.named_weights.find_spoilt)
 
     def save(
         self,
         begin: m.Begin,
         pack: Callable[[], Packed],
-        find_spoilt: Callable[[Buffer], str],
+        find_spoilt: FindSpoilt,
         step_time: float = 0.0,
     ) -> m.Grant:
-        """`find_spoilt` names a weight in the filled buffer that is not finite, if there is one."""
         why = self.welcome.problem
         if self._is_saving:
             why = f"a signal handler or a thread saved step {begin.step} during another save"
@@ -72,16 +73,21 @@ class Client:
         try:
             grant, buffer = self.ask(begin)
             if grant.must_fill:
-                cost = self._fill(begin, buffer, pack)
+                cost, keys = self._fill(begin, buffer, pack) if buffer else (m.Cost(), {})
                 cost = cost._replace(stall=time.monotonic() - began, step_time=step_time)
-                self._end(begin.step, buffer, cost, find_spoilt)
+                self._end(
+                    begin.step,
+                    cost,
+                    partial(find_spoilt, buffer, keys) if buffer and keys else None,
+                )
             return grant
         finally:
             self._is_saving = False
 
-    def _fill(self, begin: m.Begin, buffer: Buffer | None, pack: Callable[[], Packed]) -> m.Cost:
-        if not buffer:
-            return m.Cost()
+    def _fill(
+        self, begin: m.Begin, buffer: Buffer, pack: Callable[[], Packed]
+    ) -> tuple[m.Cost, dict[int, str]]:
+        """Also returns the `weights` of what it has packed."""
         try:
             packed, began = pack(), time.monotonic()
             readers = self.welcome.local_size if begin.is_replicated else 1
@@ -95,17 +101,15 @@ class Client:
             problem = f"the save of step {begin.step} has raised an error on rank {self.rank}"
             self.tell(m.End(self.local_rank, problem))
             raise
-        return m.Cost(setup=setup, size=packed.size)
+        return m.Cost(setup=setup, size=packed.size), packed.weights
 
-    def _end(
-        self, step: int, buffer: Buffer | None, cost: m.Cost, find_spoilt: Callable[[Buffer], str]
-    ) -> None:
+    def _end(self, step: int, cost: m.Cost, find_spoilt: Callable[[], str] | None) -> None:
         end = m.End(self.local_rank, cost=cost)
 
         def check() -> None:
             what = ""
             try:
-                what = find_spoilt(buffer) if buffer else ""
+                what = find_spoilt() if find_spoilt else ""
             finally:
                 problem = what and say.nonfinite(step, self.rank, what)
                 self.tell(end._replace(problem=problem, is_nonfinite=bool(what)))
@@ -114,7 +118,7 @@ class Client:
         if has_aborted_collective():
             self.tell(m.End(self.local_rank, f"a collective was aborted on rank {self.rank}"))
             return
-        if cost.size > _CHECK_AT_ONCE:
+        if find_spoilt and cost.size > _CHECK_AT_ONCE:
             self.tell(m.Unchecked(end))
             with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
                 (checker := threading.Thread(target=check, daemon=False)).start()

@@ -83,12 +83,14 @@ class _RankFile:
         device = "meta" if data is None else "cpu"
         return torch.empty_strided(entry.shape, entry.stride, dtype=dtype, device=device)
 
-    def shard(self) -> Shard:
+    def shard(self, weights_only: bool) -> Shard:
         """What snapshot.save() has saved is taken apart here, as State would have done."""
         forms: dict[int, torch.Tensor] = {}
-        state = unpack(self._header, lambda n: forms.setdefault(n, self._shaped(n, None)), True)
+        state = unpack(
+            self._header, lambda n: forms.setdefault(n, self._shaped(n, None)), weights_only
+        )
         if is_state(state):
-            return Shard.of(unpack(self._header, self.read(forms).__getitem__, True))
+            return Shard.of(unpack(self._header, self.read(forms).__getitem__, weights_only))
         numbers = {_identity(form): number for number, form in forms.items()}
         pieces = []
         for path, tensor in _take_apart(state)[1].items():
@@ -96,7 +98,7 @@ class _RankFile:
             pieces.append(whole_piece(path, tensor)._replace(number=number))
         # Tensors that stay inside other values need their data after all.
         forms |= self.read(forms.keys() - {piece.number for piece in pieces})
-        values = _take_apart(unpack(self._header, forms.__getitem__, True))[0]
+        values = _take_apart(unpack(self._header, forms.__getitem__, weights_only))[0]
         return Shard(dict.fromkeys(values, "module"), values, pieces)
 
 
@@ -124,7 +126,7 @@ class _StandIns:
         return tensor
 
 
-def export(step_folder: str, copy: Copy, out: str) -> list[str]:
+def export(step_folder: str, copy: Copy, out: str, weights_only: bool) -> list[str]:
     """Returns the names of the objects that differ between ranks. `out` appears whole, or not."""
     if copy.world > 1:  # This allows DTensors in what snapshot.save() has saved.
         import torch.distributed.tensor  # noqa: F401
@@ -134,18 +136,22 @@ def export(step_folder: str, copy: Copy, out: str) -> list[str]:
 
     files = [_RankFile(f"{step_folder}/{copy.file(rank)}") for rank in range(copy.world or 1)]
     stand_ins = _StandIns()
-    state, own = _one_state(files, stand_ins)
+    state, own = _one_state(files, stand_ins, weights_only)
     draft = f"{out}.{os.urandom(4).hex()}.partial"
     try:
         _write(state, stand_ins, files, draft)
         os.rename(draft, out)
+    except RuntimeError as error:  # torch.save raises this while it cleans up after a failed write.
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return own
 
 
-def _one_state(files: list[_RankFile], stand_ins: _StandIns) -> tuple[dict[str, Any], list[str]]:
-    shards = {rank: file.shard() for rank, file in enumerate(files)}
+def _one_state(
+    files: list[_RankFile], stand_ins: _StandIns, weights_only: bool
+) -> tuple[dict[str, Any], list[str]]:
+    shards = {rank: file.shard(weights_only) for rank, file in enumerate(files)}
 
     def checksums(sources: Collection[Source]) -> dict[Source, int]:
         return {(rank, number): files[rank].checksums[number] for rank, number in sources}

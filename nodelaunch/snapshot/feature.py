@@ -85,7 +85,7 @@ class Snapshots(Feature):
 
     def end_attempt(self, outcome: Outcome) -> None:
         if self._holder:
-            self._holder.end_attempt(bool(outcome.cause and outcome.cause.bad_output))
+            self._holder.end_attempt()
 
     # For an agent that leaves
 

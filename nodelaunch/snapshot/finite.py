@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
 import torch
 
 from nodelaunch.snapshot.buffer import Buffer
-from nodelaunch.snapshot.header import Entry
 
 CHECKED_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _CHECKED_NAMES = {str(dtype).removeprefix("torch.") for dtype in CHECKED_DTYPES}
@@ -38,36 +37,32 @@ def find_nonfinite(buffer: Buffer, numbers: Collection[int]) -> list[int]:
     return found
 
 
-class Matrices:
-    """The state of a plain save() does not say what is a weight. It may hold infinite values on
-    purpose, as in a mask or a best loss. So a weight is any tensor with two or more dimensions, if
-    all of that dtype and shape were finite in the snapshot before.
+class NamedWeights:
+    """The state of a plain save() does not say what is a weight, and may hold infinite values on
+    purpose, as in a mask or a table of scores. So a weight is a tensor whose key has "weight" in
+    it, as torch's layers name theirs, and whose like was finite in the snapshot before.
     """
 
     def __init__(self) -> None:
         self._finite: set[Form] = set()
         self.loaded: Buffer | None = None  # The snapshot before, until it has been looked at.
 
-    @staticmethod
-    def numbers(entries: list[Entry]) -> Iterator[int]:
-        for number, entry in enumerate(entries):
-            if len(entry.shape) > 1 and entry.dtype in _CHECKED_NAMES:
-                yield number
-
-    def find_spoilt(self, buffer: Buffer) -> str:
-        """Names a weight that is no longer finite, if there is one."""
-        if self.loaded:
-            self._finite, self.loaded = self._forms(self.loaded)[0], None
-        finite, others = self._forms(buffer)
-        if spoilt := others & self._finite:
-            dtype, shape = min(spoilt)
-            return f"a {dtype} tensor of shape {list(shape)}"
-        self._finite = finite
+    def find_spoilt(self, buffer: Buffer, keys: Mapping[int, str]) -> str:
+        """Names a weight that is no longer finite, if there is one. `keys` are by number."""
+        forms = _forms(buffer, keys)
+        nonfinite = find_nonfinite(buffer, forms)
+        if self.loaded and nonfinite:
+            before = _forms(self.loaded, range(len(self.loaded.entries)))
+            self._finite = {*before.values()} - {
+                before[n] for n in find_nonfinite(self.loaded, before)
+            }
+        self.loaded = None
+        if spoilt := [number for number in nonfinite if forms[number] in self._finite]:
+            return keys[spoilt[0]]
+        self._finite = {*forms.values()} - {forms[number] for number in nonfinite}
         return ""
 
-    def _forms(self, buffer: Buffer) -> tuple[set[Form], set[Form]]:
-        """Those of which every tensor is finite, and the others."""
-        entries = buffer.entries
-        forms = {n: (entries[n].dtype, tuple(entries[n].shape)) for n in self.numbers(entries)}
-        others = {forms[number] for number in find_nonfinite(buffer, forms)}
-        return set(forms.values()) - others, others
+
+def _forms(buffer: Buffer, numbers: Iterable[int]) -> dict[int, Form]:
+    entries = ((number, buffer.entries[number]) for number in numbers)
+    return {n: (e.dtype, tuple(e.shape)) for n, e in entries if e.dtype in _CHECKED_NAMES}

@@ -22,6 +22,7 @@ from nodelaunch.snapshot.memory import SlotMemory, with_margin
 from nodelaunch.snapshot.pacedranks import PacedRanks
 from nodelaunch.snapshot.replicamessages import Setup
 from nodelaunch.snapshot.replicas import Replicas
+from nodelaunch.snapshot.unchecked import looks_finite
 from nodelaunch.snapshot.writer import Result, SnapshotWriter
 from nodelaunch.spec.variables import WARNING_TIME
 from nodelaunch.spec.world import World
@@ -29,6 +30,7 @@ from nodelaunch.system.feature import NodeJob, Note, Reporter
 from nodelaunch.system.loop import Timer
 from nodelaunch.system.rank import Rank
 from nodelaunch.system.runtime import Runtime
+from nodelaunch.system.spawn import in_background
 from nodelaunch.wording import amount
 
 _PATIENCE = 10.0  # Seconds that a save waits for the other ranks to finish the one before.
@@ -80,17 +82,28 @@ class SnapshotHolder:
             self._runtime.loop.run_until(is_over, patience)
         self._paced.on_stop()
 
-    def end_attempt(self, is_state_suspect: bool) -> None:
+    def end_attempt(self) -> None:
         for line in list(self._lines):
             self._on_readable(line)
             self._close(line)
-        unchecked, self._unchecked = self._unchecked, {}
-        for end in () if is_state_suspect else unchecked.values():
-            self._slots.on_end(end)
+        self._finish_checks()
         self._paced.end_attempt()
         self._stop_replicator()
         self._slots.end_attempt()
         self._act()
+
+    def _finish_checks(self) -> None:
+        """For the ranks that have died between their last save and the check of its weights."""
+
+        def on_checked(end: m.End, is_finite: bool | None) -> None:
+            del self._unchecked[end.local_rank]
+            if is_finite:
+                self._slots.on_end(end)
+
+        for end in list(self._unchecked.values()):
+            check = partial(looks_finite, self._memory.fd(self._slots.being_filled(end.local_rank)))
+            in_background(self._runtime.tree, check, partial(on_checked, end))
+        self._runtime.loop.run_until(lambda: not self._unchecked)
 
     def accept(self, line: socket.socket) -> None:
         folders, problem = self._folders, ""
@@ -248,6 +261,9 @@ class SnapshotHolder:
         sizes = dict.fromkeys(self._slots.slots[local_rank], size)
         memory.loaded_sizes.pop(local_rank, None)
         if (free := memory.reserve(sizes, loaded_size)) is not None:
+            if self._slots.has_slots_for_replicas:
+                self._give_up_replicas()
+                return self._reserve(request)
             load = f" and the {amount(loaded_size)} that load() makes of it" if loaded_size else ""
             return (
                 f"this rank's snapshots need {amount(memory.growth(sizes) + loaded_size)} more "
@@ -285,6 +301,14 @@ class SnapshotHolder:
             )
         except OSError as error:
             self._slots.guests.on_problem(f"the helper cannot start: {error.strerror}")
+
+    def _give_up_replicas(self) -> None:
+        """The state has grown, and the ranks' own saves come first."""
+        self._stop_replicator()
+        for slot in self._slots.drop_slots_for_replicas():
+            self._memory.empty(slot)
+        problem = "the state has grown, and they no longer fit; give the job more memory"
+        self._slots.guests.on_problem(problem, lacks_memory=True)
 
     def _stop_replicator(self) -> None:
         if self._replicas:

@@ -30,12 +30,20 @@ class _SkeletonPickler(pickle.Pickler):
         self.forms: list[Form] = []
         self._at_address: dict[int, list[int]] = {}
         self._is_replicated = is_replicated
+        self.weights: dict[int, str] = {}  # By number: the tensors whose key has "weight" in it.
+        self._key = ""  # The last text, which in a dict is the key of the value that follows.
+        self._wrappers_key = ""  # That of a Parameter or DTensor whose plain tensor is yet to come.
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) is not torch.Tensor:
-            if self._is_replicated and type(value).__name__ == "DTensor":
-                _refuse_shards(value)
+            if type(value) is str:
+                self._key = value
+            elif isinstance(value, torch.Tensor):
+                self._wrappers_key = self._wrappers_key or self._key
+                if self._is_replicated and type(value).__name__ == "DTensor":
+                    _refuse_shards(value)
             return None
+        key, self._key, self._wrappers_key = self._wrappers_key or self._key, "", ""
         if value.layout is not torch.strided or value.is_quantized or value.is_meta:
             return None
         form = (value.dtype, value.shape, value.stride(), value.device, value.requires_grad)
@@ -43,6 +51,8 @@ class _SkeletonPickler(pickle.Pickler):
         for number in known:  # Tied tensors are saved once.
             if self.forms[number] == form and _signs(self.tensors[number]) == _signs(value):
                 return number
+        if "weight" in key:
+            self.weights[len(self.tensors)] = key
         known.append(len(self.tensors))
         self.tensors.append(value)
         self.forms.append(form)
@@ -73,7 +83,7 @@ class Packed:
         pickler.tensors += leading
         pickler.forms += leading_forms
         pickler.dump(state)
-        self.tensors = pickler.tensors
+        self.tensors, self.weights = pickler.tensors, pickler.weights
         start, table, self.host_size = _lay_out(tuple(pickler.forms))
         self.header = Header(start, table, skeleton.getvalue())
         self.size = self.header.end

@@ -40,7 +40,7 @@ def load_plain(client: Client, weights_only: bool) -> tuple[int, Any] | None:
             f"the snapshot of step {step} was saved by snapshot.State; load it with restore(), or "
             "start afresh with another --snapshot_dir"
         )
-    client.matrices.loaded = loaded.buffer
+    client.named_weights.loaded = loaded.buffer
     return step, state
 
 

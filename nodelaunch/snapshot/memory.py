@@ -41,6 +41,10 @@ class SlotMemory:
         if slot in self._fds:
             os.close(self._fds.pop(slot))
 
+    def empty(self, slot: Slot) -> None:
+        """For good. Its descriptor stays open, as a rank may know the slot by that number."""
+        os.ftruncate(self.fd(slot), 0)
+
     def growth(self, sizes: Mapping[Slot, int]) -> int:
         return sum(max(size - self.size(slot), 0) for slot, size in sizes.items())
 

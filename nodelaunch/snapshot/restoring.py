@@ -85,6 +85,9 @@ class Restoration:
         pieces = [piece for piece in shard.pieces if piece.path[0] in objects.kinds]
         try:
             targets = objects.find_targets(shard.values, {p.path: p for p in pieces}, ())
+            # A module may lack a buffer until its first step.
+            unused = [p for p in pieces if p.path not in targets.tensors and _is_buffer(p, shard)]
+            pieces = [p for p in pieces if p.path in targets.tensors or not _is_buffer(p, shard)]
             shares = Shares(objects, targets.tensors, ())
             fits = shares.fits(pieces)
         except SnapshotError:
@@ -99,6 +102,9 @@ class Restoration:
         shares.fill(targets.tensors, pieces, buffer.views)
         objects.put(targets)
         self._tell_of_other_names(shard.values, objects.kinds, shard.kinds)
+        if names := [describe(piece.path) for piece in unused]:
+            snapshot = f"the snapshot of step {self._copy.step}"
+            self._client.tell(Caution(f"{snapshot} has {listed(names)}, and the model has not"))
         return pieces
 
     def _from_all_shards(self, served: Mapping[int, Buffer]) -> list[Piece]:
@@ -117,6 +123,13 @@ class Restoration:
             generators = [name for name in merged.values if merged.kinds[name] == "generator"]
             merged.own.extend(generators)
         values = {name: value for name, value in merged.values.items() if name not in merged.own}
+        if self._buffer:  # The world has its old size, so each rank can have its own back.
+            mine = own[self._rank]
+            values |= {name: mine.values[name] for name in merged.own if name in mine.values}
+            for piece in mine.pieces:
+                is_whole = piece.number >= 0 and piece.sizes == piece.shape
+                if piece.path[0] in merged.own or (is_whole and piece.path in merged.differing):
+                    merged.chunks[piece.path] = [Chunk(self._rank, piece)]
         pieces = {path: chunks[0].piece for path, chunks in merged.chunks.items()}
         targets = self._objects.find_targets(values, pieces, merged.partial)
         self._account_for_everything(merged, targets)
@@ -203,12 +216,14 @@ class Restoration:
         self._tell_of_other_names([*merged.values, *merged.own], kinds, merged.kinds)
         before, now = counted(self._copy.world, "rank"), self._size
         change = f"step {self._copy.step} was saved by {before}, and is fitted to {now}"
+        if self._buffer:
+            change = f"step {self._copy.step} is fitted to another layout of the same {before}"
+        own = "given back by its number" if self._buffer else "left as the script has made them"
+        lowest = "on the rank with its number, or the lowest" if self._buffer else "on the lowest"
         loaders = [name for name in merged.values if kinds.get(name) == "loader"]
         notes = {
-            "each rank's own, and left as the script has made them": [
-                name for name in merged.own if name in kinds
-            ],
-            "different on each rank, and now as on the lowest": [
+            f"each rank's own, and {own}": [name for name in merged.own if name in kinds],
+            f"different on each rank, and now as {lowest}": [
                 describe(path) for path in merged.differing if path[0] in kinds
             ],
             "given the count of batches that every rank had, whatever a batch now holds": loaders,
@@ -226,6 +241,10 @@ class Restoration:
             self._client.tell(Caution(f"{snapshot} has no {listed(unsaved)}, which starts afresh"))
         if unwanted := [name for name in saved if name not in kinds]:
             self._client.tell(Caution(f"{snapshot} has {listed(unwanted)}, and the State has not"))
+
+
+def _is_buffer(piece: Piece, shard: Shard) -> bool:
+    return shard.kinds[piece.path[0]] == "module" and not piece.is_weight
 
 
 def _plan(merged: Merged, targets: Targets) -> Iterator[tuple[_Part, torch.Tensor]]:

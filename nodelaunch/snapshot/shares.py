@@ -15,7 +15,7 @@ import torch.distributed as dist
 from nodelaunch.snapshot.finite import CHECKED_DTYPES
 from nodelaunch.snapshot.layout import Form
 from nodelaunch.snapshot.objects import Objects
-from nodelaunch.snapshot.pieces import Path, Piece, local_part, whole_piece
+from nodelaunch.snapshot.pieces import Path, Piece, describe, local_part, whole_piece
 
 Tensors = Mapping[Path, torch.Tensor]
 
@@ -54,13 +54,16 @@ class Shares:
                 pieces[path] = pieces[first]._replace(path=path)
                 continue
             is_weight = path in weights
-            is_checked = is_weight and tensor.dtype in CHECKED_DTYPES and path not in unchecked
+            is_sure = objects.kinds[path[0]] == "module" or "weight" in str(path[-1])
+            is_checked = is_weight and is_sure and tensor.dtype in CHECKED_DTYPES
+            is_checked = is_checked and path not in unchecked
             piece = whole_piece(path, tensor)._replace(is_weight=is_weight, is_checked=is_checked)
             rows = own.get(path, range(0)) if path in alike else None
             pieces[path] = self._add(piece, local_part(tensor), rows)
         self.pieces = list(pieces.values())
         self.as_json = json.dumps(self.pieces)
-        self.checked = {p.number: p.path for p in self.pieces if p.is_checked and p.number >= 0}
+        checked = (piece for piece in self.pieces if piece.is_checked and piece.number >= 0)
+        self.weights = {piece.number: describe(piece.path) for piece in checked}
 
     def _add(self, piece: Piece, local: torch.Tensor, rows: range | None) -> Piece:
         if rows is not None:

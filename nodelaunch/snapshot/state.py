@@ -13,10 +13,11 @@ from nodelaunch.snapshot.buffer import Buffer
 from nodelaunch.snapshot.client import Client
 from nodelaunch.snapshot.connecting import checked_step, connect
 from nodelaunch.snapshot.finite import find_nonfinite
+from nodelaunch.snapshot.gpu import present_gpu
 from nodelaunch.snapshot.layout import Packed
 from nodelaunch.snapshot.loading import Loader
 from nodelaunch.snapshot.objects import Objects
-from nodelaunch.snapshot.pieces import MARK, VERSION, Path, describe
+from nodelaunch.snapshot.pieces import MARK, VERSION, Path
 from nodelaunch.snapshot.restoring import Restoration
 from nodelaunch.snapshot.shares import Shares, signature
 from nodelaunch.snapshot.signals import DeferredSignals
@@ -70,8 +71,11 @@ class State:
         is_due = force or step >= self._due
         if not (is_due or client.flags.wants_extra_save):
             return False
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            # The step's own kernels would otherwise count as the cost of the save.
+            torch.cuda.current_stream(present_gpu()).synchronize()
         begin = Begin(client.local_rank, step, False, is_paced=True, is_extra=not is_due)
-        grant = client.save(begin, self._pack, self._find_spoilt, self._step_time(step))
+        grant = client.save(begin, self._pack, _find_spoilt, self._step_time(step))
         if not grant.is_declined:
             self._follow(grant.pace, step)
             self._last_save = step, time.monotonic()
@@ -93,12 +97,13 @@ class State:
             self._shares, self._signature = Shares(objects, tensors, self._unchecked), now
         shares = self._shares
         saved = {MARK: VERSION, "kinds": objects.kinds, "values": values, "pieces": shares.as_json}
-        return Packed(saved, False, shares.select(tensors), shares.forms)
+        packed = Packed(saved, False, shares.select(tensors), shares.forms)
+        packed.weights = shares.weights
+        return packed
 
-    def _find_spoilt(self, buffer: Buffer) -> str:
-        assert self._shares
-        spoilt = find_nonfinite(buffer, self._shares.checked)
-        return describe(self._shares.checked[spoilt[0]]) if spoilt else ""
+
+def _find_spoilt(buffer: Buffer, weights: dict[int, str]) -> str:
+    return next((weights[number] for number in find_nonfinite(buffer, weights)), "")
 
 
 @functools.cache

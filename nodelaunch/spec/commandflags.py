@@ -320,6 +320,7 @@ class SnapshotsFlags(Options):
     export = _flags.value(
         "OUT", nonempty, None, "Write a step to this new folder, in DCP's format."
     )
+    no_weights_only = _flags.switch("Export any object. To read it may run code from the files.")
 
 
 FLAGS: dict[str, type[Options]] = {

@@ -51,3 +51,10 @@ def test_steps_that_turn_out_slow_bring_an_extra_save():
         assert pacer.extra.after is None
         pacer.on_saved(agent, Saved(0, reached=reached, extra_save=pacer.extra.id), nodes=2)
     assert pacer.extra.after == 41
+
+
+def test_one_slow_save_makes_no_long_gap():
+    pacer = Pacer(2, 1)
+    for step, stall in ((1, 0.1), (2, 0.1), (3, 20)):
+        pacer.on_complete(step, [Saved(0, cost=Cost(stall, 0, 1))], now=0)
+    assert pacer.pace.interval == 10

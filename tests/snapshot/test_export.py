@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from snapshotjobs import ONE_IMPORT_OF_ALL, PARALLEL
+from snapshotjobs import ONE_IMPORT_OF_ALL, PARALLEL, small_disk
 
 from harness import LAUNCHER, ROOT
 
@@ -96,3 +96,17 @@ def test_folder_of_format_1_is_exported_and_a_damaged_one_leaves_nothing(box):
     job = box.spawn([*LAUNCHER, "snapshots", "d", "--export=second"])
     assert job.wait() == 1 and "rank-1-of-2.pt is damaged" in job.err
     assert not list(box.path.glob("second*"))
+
+
+def test_export_runs_no_code_unless_allowed_and_names_a_failed_write(box):
+    source = """
+        import fractions, torch; from nodelaunch import snapshot
+        snapshot.save(1, {"weight": torch.ones(99_999), "third": fractions.Fraction(1, 3)})
+    """
+    assert box.launch(1, source, "--snapshot_dir=d").wait() == 0
+    refused = box.run("snapshots", "d", "--export=out")
+    assert refused.status == 1 and refused.err.endswith("--no_weights_only\n")
+    with small_disk(box.path / "full", "64k"):
+        job = box.run("snapshots", "d", "--export=full/out", "--no_weights_only")
+        assert job.status == 1 and job.err.endswith("(No space left on device)\n")
+        assert not list((box.path / "full").iterdir())

@@ -133,6 +133,23 @@ def test_too_little_memory_costs_the_replicas_and_not_the_job(box, cluster):
     assert "restart" not in run.job.err and "--snapshot_replicas 0" in run.job.err
 
 
+def test_state_that_grows_costs_the_replicas_and_not_the_job(box, cluster):
+    source = """
+        import torch; from nodelaunch import snapshot
+        snapshot.save(1, torch.ones(9)); await_mark("grow")
+        for step in (2, 3, 4): snapshot.save(step, torch.full((1 << 20,), step))
+        assert snapshot.load()[1].eq(4).all()
+    """
+    write_sysroot(box.path / "root")
+    box.write("root/proc/meminfo", "MemTotal: 1000000 kB\nMemAvailable: 132000 kB\n")
+    flags = ["--nnodes=2", "--nproc=1", f"--env=NODELAUNCH_SYSROOT={box.path}/root", "--no_standby"]
+    run = Run(box, cluster, "node[1-3]", *flags, box.script(source))
+    run.await_replica(1)
+    box.mark("grow")
+    assert run.job.wait() == 0 and "they no longer fit" in run.job.err
+    assert "restart" not in run.job.err
+
+
 def test_job_that_needs_all_of_its_nodes_has_no_replicator(box, cluster):
     run = saving(box, cluster, "node[1-2]", "--nproc=1")
     until(lambda: [step["step"] for step in run.steps()] == [5], pause=0.3)

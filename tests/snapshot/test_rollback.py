@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from snapshotjobs import ONE_IMPORT, TELL, finished, steps_on_disk, told
+from snapshotjobs import ONE_IMPORT, TELL, finished, small_disk, steps_on_disk, told
 
 from harness import until
 
@@ -43,7 +43,7 @@ def test_nan_that_is_printed_seven_steps_late_is_rolled_back(box, calls, width, 
     flags = ["--nproc=2", "--max_restarts=1", NAN, TELL, ONE_IMPORT]
     job = box.run(*flags, box.script(DIVERGES), calls, width, value)
     assert job.status == 0 and job.out.count("ends with 40.0 from 22") == 2
-    what = "model.weight" if calls == "State" else "a float32 tensor of shape [1500, 1500]"
+    what = "model.weight" if calls == "State" else "weight"
     assert f"at step 23, {what} on rank 1 has NaN or infinite values" in job.err
     assert told(box, "rollback") == [(30, 22)]
 
@@ -51,9 +51,9 @@ def test_nan_that_is_printed_seven_steps_late_is_rolled_back(box, calls, width, 
 def test_nan_in_the_first_step_after_a_load_displaces_nothing(box):
     source = """
         import torch; from nodelaunch import snapshot
-        step, state = snapshot.load() or (0, {"weight": torch.ones(3, 3), "best": torch.zeros(())})
+        step, state = snapshot.load() or (0, dict(weight=torch.ones(3, 3), best=torch.zeros(2, 2)))
         print("from", step)
-        state["best"] += torch.inf
+        state["best"][0, 0] = torch.inf
         state["weight"][1, 1] = torch.nan if step else 0
         snapshot.save(step + 1, state)
     """
@@ -62,16 +62,48 @@ def test_nan_in_the_first_step_after_a_load_displaces_nothing(box):
     assert steps_on_disk(box) == [1] and "1 save did not become a snapshot" in box.jobs[-1].err
 
 
-def test_large_save_counts_although_the_rank_dies_during_its_check(box):
-    source = """
+@pytest.mark.parametrize(("value", "step"), [("2", 2), ("nan", 1)])
+def test_agent_checks_the_last_save_of_a_rank_that_dies_before_it_can(box, value, step):
+    source = f"""
         import torch; from nodelaunch import snapshot
         from nodelaunch.snapshot import finite
-        finite.is_finite = lambda tensor: idle()
         if saved := snapshot.load(): print("from", saved[0]); os._exit(0)
-        snapshot.save(1, torch.ones(2000, 2000)); os._exit(1)
+        snapshot.save(1, dict(weight=(weight := torch.ones(2000, 2000)))); snapshot.load()
+        finite.is_finite, weight[1999, 1999] = lambda tensor: idle(), float("{value}")
+        snapshot.save(2, dict(weight=weight)); os._exit(1)
     """
     job = box.launch(1, source, "--max_restarts=1", ONE_IMPORT)
-    assert job.wait() == 0 and job.out == "from 1\n"
+    assert job.wait() == 0 and job.out == f"from {step}\n"
+
+
+def test_other_tensors_may_turn_nan(box):
+    source = """
+        import torch; from nodelaunch import snapshot
+        for step in (1, 2):
+            history = torch.full((9, 2), torch.nan if step == 2 else 0)
+            snapshot.save(step, {"weight": torch.ones(9, 2), "history": history})
+        state = snapshot.State(notes={"history": (history := torch.zeros(9, 2))})
+        state.save(3); history[4, 1] = torch.nan; state.save(4)
+    """
+    job = box.launch(1, source, "--snapshot_dir=d")
+    assert job.wait() == 0 and "warning" not in job.err and steps_on_disk(box)[-1] == 4
+
+
+def test_fault_is_left_behind_even_if_the_disk_cannot_take_it(box):
+    source = """
+        from nodelaunch import snapshot
+        step, _ = snapshot.load() or (0, None)
+        print("from", step)
+        if step: os._exit(0)
+        snapshot.save(1, 0); await_mark("written"); snapshot.save(2, bytes(1 << 20))
+        print("loss is nan"); idle()
+    """
+    with small_disk(box.path / "d", "256k"):
+        job = box.launch(1, source, "--max_restarts=1", "--snapshot_dir=d", NAN, ONE_IMPORT)
+        job.await_text("step 1 is written")
+        box.mark("written")
+        assert job.wait() == 0 and "from 1" in job.out
+    assert "step 2 may have the fault, and could not be written" in job.err
 
 
 def test_fault_that_comes_again_goes_further_back(box):

@@ -76,7 +76,7 @@ def test_state_fits_another_parallelism(box):
     """
     job = in_a_group(box, 4, source)
     assert len(job.out.split()) == 9
-    assert re.search("left as the script has made them: .*random.torch", job.err)
+    assert re.search("given back by its number: .*random.torch", job.err)
 
 
 @pytest.mark.slow
@@ -112,6 +112,7 @@ def test_what_is_a_ranks_own_comes_back_or_is_named(box):
         torch.manual_seed(seed)
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
         model[1].running_mean.fill_(seed + RANK)
+        model.register_buffer("cache", torch.ones(2) if seed else None)
         return model, {"offset": seed + RANK}, {"epoch": seed}
     model, reader, progress = make(0 if "again" in sys.argv else 7)
     state = snapshot.State(model=model, reader=reader, progress=progress)
@@ -149,6 +150,9 @@ def test_every_kind_of_object_comes_back_in_place(box):
     class Extra(nn.Linear):
         def get_extra_state(self): return {"seen": self.seen}
         def set_extra_state(self, state): self.seen = state["seen"]
+    class Derived(nn.Linear):
+        def _load_from_state_dict(self, *given):
+            super()._load_from_state_dict(*given); self.has_loaded = True
     class App:  # As torch's tutorial has it.
         def __init__(self, kind):
             self.model = fully_shard(nn.Linear(6, 6))
@@ -169,8 +173,9 @@ def test_every_kind_of_object_comes_back_in_place(box):
             conv=nn.Conv2d(2, 3, 2).bfloat16().to(memory_format=torch.channels_last),
             notes={1: seed, "sparse": torch.eye(2).to_sparse() * seed, "none": None, "a": shared,
                    "b": shared if seed == 2 else shared + 1, "list": [torch.ones(1) * seed, None]},
-            generators=(torch.Generator().manual_seed(seed), random.Random(seed),
-                        numpy.random.default_rng(seed)),
+            generators=[torch.Generator().manual_seed(seed), random.Random(seed),
+                        numpy.random.default_rng(seed)],
+            nested={"deep": {"layer": Derived(2, 2)}},
         )
     def portrait(o):
         draws = torch.rand(1, generator=o["generators"][0]), *(g.random() for g in o["generators"][1:])
@@ -180,9 +185,10 @@ def test_every_kind_of_object_comes_back_in_place(box):
     keep(snapshot.State(**one))
     def addresses():
         return [t.data_ptr() for t in (*other["parts"][0].parameters(), other["scale"])]
-    before = addresses()
+    before, objects = addresses(), [*other["generators"], other["nested"]["deep"]["layer"]]
     snapshot.State(**other).restore()
     assert portrait(other) == portrait(one) != portrait(make(2)) and addresses() == before
+    assert objects[:3] == other["generators"] and objects[3].has_loaded
     """  # noqa: E501
     in_a_group(box, 2, source)
 
