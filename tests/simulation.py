@@ -78,7 +78,8 @@ def remove_guard(monkeypatch, function, old, new):
     assert old in source
     source = "from __future__ import annotations\n" + source.replace(old, new)
     exec(source, function.__globals__, defined)
-    monkeypatch.setattr(function, "__code__", defined[function.__name__].__code__)
+    changed = defined[function.__name__]
+    monkeypatch.setattr(function, "__code__", getattr(changed, "fget", changed).__code__)
 
 
 class Term:

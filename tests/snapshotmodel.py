@@ -135,6 +135,10 @@ class HoldingNode(Node):
                 if replicate and replicate.port and not self.slots.has_slots_for_replicas:
                     self.slots.make_slots_for_replicas([[Slot(), Slot()] for _ in "01"], [])
                 self.slots.on_commit(order.command)
+                if replicate and replicate.protected.origin == order.command.origin:
+                    held = self.slots.shards_of(replicate.protected)
+                    is_member = self.attempt == order.attempt
+                    assert len(held) == 4 or not is_member, "a protected copy lacks a shard"
             case m.Resume() if self.runs(order.attempt):
                 self.slots.on_resume(order.command)
             case m.Prune(serial) if serial > self.pruned:

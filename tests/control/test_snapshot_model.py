@@ -62,7 +62,7 @@ GUARDS = {
         "has not reached the disk",
     ),
     "written before going back": (
-        (SnapshotTracker._choose, " and not self._is_unwritten()", ""),
+        (SnapshotTracker._choose, " and may_leave", ""),
         "has destroyed the state",
     ),
     "going back is told": (
@@ -83,11 +83,11 @@ GUARDS = {
     ),
     "the protected copy is kept": (
         (Guests.kept.fget, "self._protected, self._sending.copy", "self._sending.copy"),
-        "has cost a protected step",
+        "a protected copy lacks a shard",
     ),
     "protected means that all replicas have arrived": (
         (Replication.advance, "len(self._arrived) == len(self._members)", "self._arrived"),
-        "has cost a protected step|changed while it was sent",
+        "a protected copy lacks a shard|changed while it was sent",
     ),
     "shards keep their world": (
         (Membership.usable, "if self.required_nodes:", "if False:"),
