@@ -10,7 +10,6 @@ from nodelaunch.control.restarts import error_pattern
 from nodelaunch.control.snapshotmessages import Prune, Resume
 from nodelaunch.control.snapshottexts import describe_snapshots
 from nodelaunch.record.formats import job_event_fields
-from nodelaunch.record.history import fold
 from nodelaunch.spec.flags import Spec
 from nodelaunch.wording import counted, duration, name_hosts, name_ranks
 
@@ -123,6 +122,8 @@ def _describe_dropped(nodes: Sequence[Dropped]) -> str:
 
 def _describe_attempts(events: Sequence[JobEvent]) -> str:
     """By the same account of time as `nodelaunch report`."""
+    from nodelaunch.record.history import fold  # A job with one attempt needs no report.
+
     history = fold(map(job_event_fields, events))
     lost = history.seconds["detecting"] + history.seconds["restarting"]
     lines = [f"{len(history.attempts)} attempts, with {lost:.2f} s spent detecting and restarting:"]
