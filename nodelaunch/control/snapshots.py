@@ -458,12 +458,14 @@ class SnapshotTracker:
 
         last = history.resume
         was_brought = last and last.action in ("read", "fetch") and last.snapshot == loaded
+        # What was only in memory between the newest and the protected copy is not worth a line.
+        others, on_disk = choice.passed_over[1:], {s.copy for o in offers for s in o.on_disk}
         lost = max(history.furthest - max(start, 0), 0)
         return resume._replace(
             baseline=m.Baseline(history.job, self._history.lineage, self._commit),
             whence=last.whence if last and was_brought else "memory",
             lost=lost if history.furthest >= 0 else None,
-            passed_over=tuple(say.passed_over(*each) for each in choice.passed_over[1:]),
+            passed_over=tuple(say.passed_over(*each) for each in others if each[0] in on_disk),
         )
 
     def _note_what_is_on_disk(self, offers: Sequence[m.Offered]) -> None:
