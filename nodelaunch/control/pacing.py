@@ -17,6 +17,7 @@ from nodelaunch.control.snapshotmessages import ExtraSave, Pace, Saved
 # A pace is in steps, which may turn out slower than those that were measured. A snapshot is overdue
 # after so many times the expected wait, and no sooner than after so many seconds.
 _OVERDUE_FACTOR, _LEAST_WAIT = 3, 10.0
+_INSTALMENT = 30.0  # A debt may double an interval, or lengthen it by so many seconds.
 
 
 class Pacer:
@@ -26,7 +27,7 @@ class Pacer:
         self._price = 100 / percent - 1  # The seconds of training that pay for a second of saving.
         self._term, self._extras = term, 0
         self._owed = 0.0  # The seconds of training that the saves so far still need.
-        self._stalls = deque[float](maxlen=3)  # The latest, so that one slow save is no measure.
+        self._stalls = deque[float](maxlen=5)  # The latest, so that one slow save is no measure.
         self._last_step, self._step_time = 0, 0.0
         self._overdue_at = math.inf
         self._answers: dict[str, int] = {}  # By agent: the last step that its ranks have passed.
@@ -60,8 +61,8 @@ class Pacer:
         upcoming = self.pace.next_after(step) if self.pace else step + 1
         still_owed = max(self._owed - (upcoming - step) * step_time, -step_time)
         # A debt, as for a slow first save, is paid off bit by bit, and not by one long gap.
-        usual = min(self._stalls) * self._price
-        interval = math.ceil((usual + min(still_owed, usual)) / step_time)
+        usual = sorted(self._stalls)[(len(self._stalls) - 1) // 2] * self._price
+        interval = math.ceil((usual + min(still_owed, max(usual, _INSTALMENT))) / step_time)
         self.pace, self._step_time = Pace(upcoming, max(interval, 1)), step_time
         self._expect(upcoming - step, now)
 

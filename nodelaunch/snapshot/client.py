@@ -48,6 +48,7 @@ class Client:
         self._buffers: dict[int, Buffer] = {}
         self._checker: threading.Thread | None = None
         self._is_saving = False
+        self._uncounted = 0.0  # The seconds that the last save took after it had reported its cost.
         self.tell(m.Hello(sys.executable))
 
     # Saving
@@ -74,12 +75,14 @@ class Client:
             grant, buffer = self.ask(begin)
             if grant.must_fill:
                 cost, keys = self._fill(begin, buffer, pack) if buffer else (m.Cost(), {})
-                cost = cost._replace(stall=time.monotonic() - began, step_time=step_time)
+                filled = time.monotonic()
+                cost = cost._replace(stall=filled - began + self._uncounted, step_time=step_time)
                 self._end(
                     begin.step,
                     cost,
                     partial(find_spoilt, buffer, keys) if buffer and keys else None,
                 )
+                self._uncounted = time.monotonic() - filled
             return grant
         finally:
             self._is_saving = False

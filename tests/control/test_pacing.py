@@ -33,7 +33,8 @@ def test_saves_take_their_share_of_the_time_and_leave_no_long_gap(percent, stall
     stalled = sum(each for _, each in saves)
     assert 100 * stalled / (stalled + end * step_time) == pytest.approx(percent, rel=0.03)
     gaps = [later[0] - earlier[0] for earlier, later in pairwise(saves)]
-    assert max(gaps) <= 2 * stall * (100 / percent - 1) / step_time + 1
+    usual = stall * (100 / percent - 1)
+    assert max(gaps) <= (usual + max(usual, 30)) / step_time + 1
 
 
 def test_cheap_saves_are_made_at_every_step():
@@ -57,4 +58,4 @@ def test_one_slow_save_makes_no_long_gap():
     pacer = Pacer(2, 1)
     for step, stall in ((1, 0.1), (2, 0.1), (3, 20)):
         pacer.on_complete(step, [Saved(0, cost=Cost(stall, 0, 1))], now=0)
-    assert pacer.pace.interval == 10
+    assert pacer.pace.interval == 5 + 30
