@@ -116,6 +116,7 @@ def trial(tensors: int, rate: str) -> Rows:
             wall_time([bed, "on", host, "tc", "qdisc", "add", "dev", "eth0", *limit])
         flags = ["--host=node[1-3]", "--nnodes=2", "--nproc=1", "--max_restarts=1", "--no_standby"]
         flags += ["--log_level=debug", "--rdzv_conf=keep_alive_max_attempt=10"]
+        flags += ["--env=OMP_NUM_THREADS=1"]  # The hosts share their cores.
         command = [bed, "on", "login", PYTHON, "-m", "nodelaunch", "run", *flags]
         words = [*command, program("sharded_job.py", RANK), str(tensors)]
         with started(words, stdout=log, stderr=subprocess.STDOUT) as job:

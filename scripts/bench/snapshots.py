@@ -22,7 +22,7 @@ RANK = """
 
     count, device = int(sys.argv[1]), "cuda" if torch.cuda.is_available() else "cpu"
     each = 10**9 // 4 // count
-    state = {f"layer.{n}.weight": torch.full((100, each // 100), float(n), device=device)
+    state = {f"layer.{n}.weight": torch.full((each,), float(n), device=device)
              for n in range(count)}
     host = [torch.ones_like(t, device="cpu", pin_memory=device == "cuda") for t in state.values()]
 
