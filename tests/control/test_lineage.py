@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodelaunch.control import lineage as rollback
+from nodelaunch.control import rollback
 from nodelaunch.control.lineage import candidates, to_prune
 from nodelaunch.control.snapshotmessages import Copy, Lineage, Offered, Rollback, Snapshot, Stored
 
@@ -46,7 +46,7 @@ def test_nothing_goes_for_a_step_that_is_not_whole_or_is_no_descendant():
 
 
 def steps_offered(on_disk, source=""):
-    offer = Offered(0, 0, 0, 1, (), tuple(on_disk), True, source=source)
+    offer = Offered(0, 0, 0, 1, 1, (), (), tuple(on_disk), True, source=source)
     return [each.copy.step for each in candidates([offer], Snapshot())]
 
 
@@ -68,10 +68,10 @@ def resumed(outcomes, steps=(10, 99, 100)):
     """Each outcome is an attempt's error, and the step that it reaches if it gets anywhere."""
     state, newest, found = Rollback(), Snapshot(Copy(1, steps[-1])), []
     for error, reached in outcomes:
-        below = rollback.step_to_go_below(state, newest)
-        if older := [step for step in steps if below is not None and step < below]:
-            state = rollback.after_going_back(state, newest, older[-1])
-            newest = Snapshot(Copy(1, older[-1]))
+        kept = [Snapshot(Copy(1, step)) for step in reversed(steps)]
+        if older := rollback.is_due(state, newest) and rollback.targets(state, newest, kept):
+            state = rollback.after_load(state, newest, older[0].copy.step, has_gone_back=True)
+            newest = older[0]
         found.append(newest.copy.step)
         newest = Snapshot(Copy(2, reached)) if reached else newest
         state, newest = rollback.after_attempt(state, newest, bool(reached), error)
