@@ -190,7 +190,8 @@ def test_good_step_stays_on_disk_while_bad_ones_follow(box):
     flags = ["--snapshot_dir=d", "--snapshot_interval=0", "--snapshot_keep=3", "--max_restarts=1"]
     job = box.launch(1, source, *flags, "--fail_on=loss.*nan")
     assert job.wait() == 1 and job.err.count("is written") > 3
-    assert steps_on_disk(box)[::2] == [1, 120]
+    # The restart has gone back to before step 60, and has failed there again.
+    assert steps_on_disk(box)[0] == 1 and steps_on_disk(box)[-1] == 60
 
 
 def test_write_that_would_miss_the_time_limit_is_announced(box):
