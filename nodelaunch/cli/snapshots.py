@@ -10,7 +10,7 @@ from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError, SnapshotError
 from nodelaunch.jobs.snapshots import find_snapshots
 from nodelaunch.record.formats import VERSION
-from nodelaunch.snapshot.listing import Listed, find_step
+from nodelaunch.snapshot.listing import Listed, find_step, find_whole_step
 from nodelaunch.spec.commandflags import SnapshotsFlags
 from nodelaunch.system.files import list_folder
 from nodelaunch.wording import amount, duration, listed, quoted, table
@@ -69,9 +69,7 @@ def _row(step: Listed) -> tuple[object, ...]:
 
 def _step_to_export(found: list[Listed], step: int | None) -> Listed:
     on_disk = [each for each in found if each.path and not each.problem]
-    chosen = None if step is None else find_step(found, step)
-    if chosen and chosen.problem:
-        raise LaunchError(f"step {step} is incomplete: {chosen.problem}", 1)
+    chosen = None if step is None else find_whole_step(found, step)
     if (chosen and not chosen.path) or (found and not on_disk):
         fix = "nodelaunch signal JOB USR1 writes the newest, if the script can take that signal"
         raise LaunchError(f"only a step that is whole on disk can be exported; {fix}", 1)

@@ -10,7 +10,7 @@ from nodelaunch.cli.parsing import parse
 from nodelaunch.errors import LaunchError
 from nodelaunch.jobs.snapshots import snapshots_of
 from nodelaunch.jobs.targets import find_target, request
-from nodelaunch.snapshot.listing import find_step
+from nodelaunch.snapshot.listing import find_whole_step
 from nodelaunch.spec.commandflags import RestartFlags, SteerFlags
 from nodelaunch.wording import quoted
 
@@ -40,8 +40,7 @@ def restart(argv: Sequence[str], environ: Mapping[str, str]) -> int:
     if flags.step is None:
         return _steer(flags, "restart", "", environ)
     target = find_target(flags.words, environ, must_run=True)
-    if problem := find_step(snapshots_of(target, environ)[1], flags.step).problem:
-        raise LaunchError(f"step {flags.step} is incomplete: {problem}", 1)
+    find_whole_step(snapshots_of(target, environ)[1], flags.step)
     return _steer(flags, "restart", str(flags.step), environ)
 
 

@@ -335,6 +335,7 @@ class Unchecked(NamedTuple):
     """
 
     end: End
+    weights: str  # Which of the buffer's tensors those are, as a mask in hex.
 
 
 class Collected(NamedTuple):

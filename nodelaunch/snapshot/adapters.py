@@ -120,8 +120,8 @@ class Optimizer(Adapter):
         super().__init__(name, self._get, self._put)
         self.given = optimizer
         # ZeRO keeps this rank's part in an optimizer of its own.
-        is_zero = type(optimizer).__name__ == "ZeroRedundancyOptimizer"
-        self._local: torch.optim.Optimizer = vars(optimizer)["optim"] if is_zero else optimizer
+        local = vars(optimizer)["optim"] if _is_zero(optimizer) else optimizer
+        self._local: torch.optim.Optimizer = local
         self.modules: Sequence[Module] = ()
         self._ids: list[int] = []
         self._named: dict[str, torch.Tensor] = {}
@@ -327,5 +327,8 @@ def _adapt_one(name: str, given: Any) -> Adapter | None:
 def _has_usual_state(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it is laid out as in torch.optim.Optimizer."""
     home = type(optimizer).state_dict.__module__
-    is_zero = type(optimizer).__name__ == "ZeroRedundancyOptimizer"
-    return is_zero or home in ("torch.optim.optimizer", "accelerate.optimizer")
+    return _is_zero(optimizer) or home in ("torch.optim.optimizer", "accelerate.optimizer")
+
+
+def _is_zero(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__name__ == "ZeroRedundancyOptimizer"

@@ -17,6 +17,7 @@ from nodelaunch.control import snapshottexts as say
 from nodelaunch.control.codec import Decoder, encode
 from nodelaunch.errors import LAUNCH_FAILED, LaunchError, SnapshotError
 from nodelaunch.snapshot.buffer import Buffer
+from nodelaunch.snapshot.connecting import warn
 from nodelaunch.snapshot.finite import NamedWeights
 from nodelaunch.snapshot.gpu import has_aborted_collective
 from nodelaunch.snapshot.layout import Packed
@@ -27,10 +28,6 @@ _SLOW = 60.0  # Seconds after which a wait in load() is explained.
 _CHECK_AT_ONCE = 4 << 20  # The weights in a larger snapshot are checked while the script goes on.
 # Names a weight in a filled buffer that is not finite, if there is one. It gets `Packed.weights`.
 FindSpoilt = Callable[[Buffer, dict[int, str]], str]
-
-
-def warn(text: str) -> None:
-    print(f"nodelaunch: warning: {text}", file=sys.stderr, flush=True)
 
 
 class Client:
@@ -77,11 +74,7 @@ class Client:
                 cost, keys = self._fill(begin, buffer, pack) if buffer else (m.Cost(), {})
                 filled = time.monotonic()
                 cost = cost._replace(stall=filled - began + self._uncounted, step_time=step_time)
-                self._end(
-                    begin.step,
-                    cost,
-                    partial(find_spoilt, buffer, keys) if buffer and keys else None,
-                )
+                self._end(begin.step, cost, buffer, keys, find_spoilt)
                 self._uncounted = time.monotonic() - filled
             return grant
         finally:
@@ -106,13 +99,20 @@ class Client:
             raise
         return m.Cost(setup=setup, size=packed.size), packed.weights
 
-    def _end(self, step: int, cost: m.Cost, find_spoilt: Callable[[], str] | None) -> None:
+    def _end(
+        self,
+        step: int,
+        cost: m.Cost,
+        buffer: Buffer | None,
+        weights: dict[int, str],
+        find_spoilt: FindSpoilt,
+    ) -> None:
         end = m.End(self.local_rank, cost=cost)
 
         def check() -> None:
             what = ""
             try:
-                what = find_spoilt() if find_spoilt else ""
+                what = find_spoilt(buffer, weights) if buffer and weights else ""
             finally:
                 problem = what and say.nonfinite(step, self.rank, what)
                 self.tell(end._replace(problem=problem, is_nonfinite=bool(what)))
@@ -121,8 +121,8 @@ class Client:
         if has_aborted_collective():
             self.tell(m.End(self.local_rank, f"a collective was aborted on rank {self.rank}"))
             return
-        if find_spoilt and cost.size > _CHECK_AT_ONCE:
-            self.tell(m.Unchecked(end))
+        if weights and cost.size > _CHECK_AT_ONCE:
+            self.tell(m.Unchecked(end, f"{sum(1 << number for number in weights):x}"))
             with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
                 (checker := threading.Thread(target=check, daemon=False)).start()
                 self._checker = checker

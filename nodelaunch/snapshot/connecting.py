@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from nodelaunch.snapshot.client import Client
 
 
+def warn(text: str) -> None:
+    print(f"nodelaunch: warning: {text}", file=sys.stderr, flush=True)
+
+
 def checked_step(step: int) -> int:
     if (step := operator.index(step)) < 0:
         raise ValueError(f"a snapshot's step must not be negative, and is {step}")
@@ -27,8 +31,7 @@ def connect() -> Client | None:
     if (state := os.environ.get("NODELAUNCH_RANK_STATE")) is None:
         if os.environ.get("RANK", "0") == "0":
             why = "this script was not started by nodelaunch"
-            warning = f"no launcher holds the snapshots, so none is kept: {why}"
-            print(f"nodelaunch: warning: {warning}", file=sys.stderr, flush=True)
+            warn(f"no launcher holds the snapshots, so none is kept: {why}")
         return None
     if not state:
         raise SnapshotError(

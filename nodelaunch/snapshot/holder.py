@@ -58,7 +58,7 @@ class SnapshotHolder:
         self._replicas: Replicas | None = None
         self._python = sys.executable
         self._writer = SnapshotWriter(runtime, job.machine.environ)
-        self._unchecked: dict[int, m.End] = {}  # By local rank, as are the next two.
+        self._unchecked: dict[int, m.Unchecked] = {}  # By local rank, as are the next two.
         self._askers: dict[int, socket.socket] = {}
         self._timers: dict[int, Timer] = {}
         self._lines: set[socket.socket] = set()
@@ -100,8 +100,9 @@ class SnapshotHolder:
             if is_finite:
                 self._slots.on_end(end)
 
-        for end in list(self._unchecked.values()):
-            check = partial(looks_finite, self._memory.fd(self._slots.being_filled(end.local_rank)))
+        for end, weights in list(self._unchecked.values()):
+            fd = self._memory.fd(self._slots.being_filled(end.local_rank))
+            check = partial(looks_finite, fd, int(weights, 16))
             in_background(self._runtime.tree, check, partial(on_checked, end))
         self._runtime.loop.run_until(lambda: not self._unchecked)
 
@@ -172,7 +173,7 @@ class SnapshotHolder:
                 case m.Collected():
                     self._slots.on_collected(request)
                 case m.Unchecked(end):
-                    self._unchecked[end.local_rank] = end
+                    self._unchecked[end.local_rank] = request
                 case m.End(local_rank):
                     self._unchecked.pop(local_rank, None)
                     self._note_progress(local_rank)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nodelaunch.control.lineage import is_ancestor, precedence
 from nodelaunch.control.news import HeldStep
-from nodelaunch.control.snapshotmessages import Copy, Lineage, Stored
+from nodelaunch.control.snapshotmessages import Copy, Stored
 from nodelaunch.errors import LaunchError
 from nodelaunch.snapshot import steps
 
@@ -30,8 +30,8 @@ def list_snapshots(folder: str, held: Sequence[HeldStep] = ()) -> list[Listed]:
     stored = sorted(steps.list_steps(folder), key=precedence) if folder else []
     found = {step.copy: _on_disk(folder, step) for step in stored}
     whole = [step for step in stored if not found[step.copy].problem]
-    if whole and whole[-1].lineage:
-        tip, lineage = whole[-1].copy, whole[-1].lineage or Lineage()
+    if whole and (lineage := whole[-1].lineage):
+        tip = whole[-1].copy
         for step in whole[:-1]:
             is_left = bool(step.lineage) and not is_ancestor(step.copy, tip, lineage)
             found[step.copy] = found[step.copy]._replace(is_left=is_left)
@@ -56,6 +56,12 @@ def _on_disk(folder: str, step: Stored) -> Listed:
         steps.why_incomplete(path, step.copy, ranks),
     )
     return Listed(step.copy, ("disk",), size, age, path, problem)
+
+
+def find_whole_step(found: Sequence[Listed], step: int) -> Listed:
+    if (chosen := find_step(found, step)).problem:
+        raise LaunchError(f"step {step} is incomplete: {chosen.problem}", 1)
+    return chosen
 
 
 def find_step(found: Sequence[Listed], step: int) -> Listed:

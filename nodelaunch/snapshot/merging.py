@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nodelaunch.snapshot.pieces import DICTS, Path, Piece, Shard
+from nodelaunch.snapshot.pieces import DICTS, Path, Piece, Shard, is_distributed
 
 Source = tuple[int, int]  # A shard, and the number of a tensor in it.
 Checksums = Callable[[Collection[Source]], Mapping[Source, int]]
@@ -142,7 +142,7 @@ def _merge_values(values: list[Any], path: Path, found: Merged) -> Any:
 def are_equal(one: Any, other: Any) -> bool:
     if one is other:
         return True
-    if type(one) is not type(other) or type(one).__name__ == "DTensor":
+    if type(one) is not type(other) or is_distributed(one):
         return False
     if isinstance(one, dict):
         return one.keys() == other.keys() and all(are_equal(v, other[k]) for k, v in one.items())

@@ -1,5 +1,5 @@
 """What an agent and its replicator say to each other. A shard is a rank, the agent's descriptor of
-its buffer, or -1 if it has none yet, and its size.
+its buffer, and its size.
 """
 
 from typing import NamedTuple

@@ -48,17 +48,17 @@ class Replicas:
         self._filling: dict[int, list[Slot]] = {}  # By link.
         self._began: dict[int, tuple[int, float]] = {}  # By link: the step, and when it began.
         self._console, self._is_stopped = runtime.console, False
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as self._ours:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             (stdin, self._orders), (self._news, stdout) = os.pipe(), os.pipe()
             self._log = nameless_file()
             for fd in (stdin, stdout):
                 theirs.callback(os.close, fd)
             for fd in (self._orders, self._news, self._log):
-                self._ours.callback(os.close, fd)
+                ours.callback(os.close, fd)
             command = [python, *own_python("nodelaunch.snapshot.replicator")[1:]]
             environ = {**environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
             pid = spawn(command, environ, (stdin, stdout, self._log))
-            self._descriptors = self._ours.pop_all()
+            self._descriptors = ours.pop_all()
         self._reader = LineReader(runtime.loop, self._news, self._on_line, lambda: None)
         self._process = runtime.tree.adopt(pid, self._on_exit, is_helper=True)
         self._tell(setup)

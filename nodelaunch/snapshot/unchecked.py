@@ -1,5 +1,5 @@
 """A rank can die after it has filled a buffer, and before it has checked the weights there. The
-agent then looks at the bytes itself, with no torch. It errs on the safe side: any value that is not
+agent then looks at the bytes itself, with no torch. It errs on the safe side: a weight that is not
 finite, or nearly so, costs that one save.
 """
 
@@ -19,10 +19,10 @@ _SUSPECT = {
 }
 
 
-def looks_finite(fd: int) -> bool:
-    """Scalars are passed over, as they are no weights and are often infinite."""
-    for offset, size, dtype, shape, *_ in Header.read(fd).entries:
-        if shape and dtype in _SUSPECT:
+def looks_finite(fd: int, weights: int) -> bool:
+    """`weights` has a bit for each tensor to be checked."""
+    for number, (offset, size, dtype, *_) in enumerate(Header.read(fd).entries):
+        if weights >> number & 1 and dtype in _SUSPECT:
             width, suspects = _SUSPECT[dtype]
             for start in range(offset, offset + size, _AT_ONCE):
                 data = os.pread(fd, min(_AT_ONCE, offset + size - start), start)

@@ -204,7 +204,7 @@ def test_stuck_write_holds_up_neither_the_ranks_nor_a_restart(box):
     source = """
         import torch; from nodelaunch import snapshot
         step, _ = snapshot.load() or (0, None)
-        if ATTEMPT: print("from", step); ready(); idle()
+        if ATTEMPT: mark("resumed", step); idle()
         while not os.path.exists(MARKS + "/stuck"):
             snapshot.save(step := step + 1, torch.ones(1 << 22))
         for _ in range(50): snapshot.save(step := step + 1, torch.ones(1 << 22))
@@ -221,8 +221,7 @@ def test_stuck_write_holds_up_neither_the_ranks_nor_a_restart(box):
 
     writer = until(freeze_a_writer)
     box.mark("stuck")
-    box.ready(1)
-    assert int(job.out.split()[1]) > 50 and "skipped" not in job.err
+    assert int(box.read("resumed")) > 50 and "skipped" not in job.err
     writer.resume()
     job.signal(signal.SIGTERM)
     assert job.wait() == 143

@@ -70,7 +70,7 @@ def test_agent_checks_the_last_save_of_a_rank_that_dies_before_it_can(box, value
         if saved := snapshot.load(): print("from", saved[0]); os._exit(0)
         snapshot.save(1, dict(weight=(weight := torch.ones(2000, 2000)))); snapshot.load()
         finite.is_finite, weight[1999, 1999] = lambda tensor: idle(), float("{value}")
-        snapshot.save(2, dict(weight=weight)); os._exit(1)
+        snapshot.save(2, dict(weight=weight, mask=torch.full((4, 4), -torch.inf))); os._exit(1)
     """
     job = box.launch(1, source, "--max_restarts=1", ONE_IMPORT)
     assert job.wait() == 0 and job.out == f"from {step}\n"
