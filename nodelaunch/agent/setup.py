@@ -165,7 +165,7 @@ class JobSetup:
             make_log_folder(spec.enable_each_rank_log, "--enable_each_rank_log")
         if spec.metrics_file and not self.starter.hosts_coordinator:
             check_metrics_file(spec.metrics_file)
-        if spec.names_snapshots:
+        if spec.snapshot_dir or spec.resume_from:
             self._claim_snapshot_folder()
         if self.log_folder:
             make_log_folder(os.path.dirname(self.log_folder), "--log_dir")

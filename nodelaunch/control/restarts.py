@@ -26,6 +26,11 @@ def error_pattern(cause: Cause) -> str:
     return re.sub("[0-9]+", "", cause.error.rpartition("\n")[2])
 
 
+def is_refusal(cause: Cause) -> bool:
+    """Whether a rank has died because a save or a load was refused."""
+    return f"{SnapshotError.__module__}.{SnapshotError.__name__}: " in cause.error
+
+
 def signature(cause: Cause) -> str:
     """Equal for failures that look the same."""
     return f"{cause.status} {error_pattern(cause)[:80]}"
@@ -48,7 +53,7 @@ class Budget(NamedTuple):
         spec, window = self.spec, self.spec.restart_window
         if cause.status in (spec.no_restart_codes or ()):
             return f"status {cause.status} is one of --no_restart_codes"
-        if f"{SnapshotError.__module__}.{SnapshotError.__name__}: " in cause.error:
+        if is_refusal(cause):
             return "the same error would come again"
         if not self.left(now):
             period = f" within {window:g} s" if window else ""

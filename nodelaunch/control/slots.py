@@ -373,6 +373,7 @@ class Slots:
             problem=listed.problem,
             folder=folder,
             source=source,
+            is_paced=all(each.is_paced for each in self._offers.values()),
             can_reshard=all(each.can_reshard for each in self._offers.values()),
             newer_than=max(each.newer_than for each in self._offers.values()),
             store_port=listed.store_port,

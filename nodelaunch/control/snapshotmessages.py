@@ -184,6 +184,7 @@ class Resume(NamedTuple):
     whence: str = "memory"  # Where the snapshot came from. This and the next two are for the user.
     lost: int | None = None  # The steps that must be done again; None if another job did them.
     passed_over: tuple[str, ...] = ()
+    is_rollback: bool = False  # True if the job has gone back on purpose.
 
 
 class SnapshotStatus(NamedTuple):
@@ -232,7 +233,8 @@ class Offered(NamedTuple):
     problem: str = ""  # Why a folder could not be listed.
     folder: str = ""  # The job's snapshot folder, if it writes to one as it runs.
     source: str = ""  # --resume_from, as an absolute path.
-    can_reshard: bool = False  # True for `snapshot.State`.
+    is_paced: bool = False  # True for `snapshot.State` and --auto_snapshot.
+    can_reshard: bool = False  # The same, but for DeepSpeed's state.
     newer_than: int = -1  # The script has its own checkpoint of this step, and wants no older one.
     store_port: int = 0  # After "meet", from the node of rank 0.
     failures: tuple[tuple[Copy, str], ...] = ()  # Copies that it could not collect, and why.
@@ -292,6 +294,7 @@ class Offer(NamedTuple):
     on_disk: tuple[Stored, ...] = ()  # Only local rank 0 lists the folders, for its whole node.
     origins: tuple[int, ...] = ()
     problem: str = ""
+    is_paced: bool = False
     can_reshard: bool = False
     newer_than: int = -1
     store_port: int = 0
@@ -449,6 +452,7 @@ class SnapshotHistory(NamedTuple):
     needs_holders: bool = False  # True once other nodes have failed to get `newest` from disk.
     protected: Copy = NO_COPY  # The newest copy that has had all of its replicas.
     is_resharded: bool = False  # True if `newest` is of another world than its holders had.
+    can_reshard: bool = True  # As the ranks have said in their latest load.
     nodes: int = 0  # The only number of nodes that can load `newest`; 0 if any can.
     resume: Resume | None = None  # The latest of this attempt.
     furthest: int = -1  # The highest step that a rank had begun to save, in earlier attempts.

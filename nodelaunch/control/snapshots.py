@@ -245,7 +245,8 @@ class SnapshotTracker:
             self._sizes[copy] = (sum(sizes) if copy.world else sizes[0]), now
 
     def _hold(self, snapshot: Snapshot, is_resharded: bool) -> None:
-        nodes = len(self._members) if snapshot.copy.world and not self._is_paced else 0
+        fits_any = self._is_paced and self._history.can_reshard
+        nodes = len(self._members) if snapshot.copy.world and not fits_any else 0
         self._update(is_resharded=is_resharded)
         self._update(newest=snapshot, holders=self._members, needs_holders=False, nodes=nodes)
         self._membership.required_nodes = nodes
@@ -442,7 +443,8 @@ class SnapshotTracker:
         # Origins are times, and earlier jobs' clocks may have been ahead.
         origin = max(history.origin, *known) + 1
         self._update(origin=origin, lineage=lineage_after(loaded, origins))
-        self._is_paced = all(offer.can_reshard for offer in offers)
+        self._is_paced = all(offer.is_paced for offer in offers)
+        self._update(can_reshard=all(offer.can_reshard for offer in offers))
         is_resharded = loaded.copy.world not in (0, offers[0].size)
         self._hold(loaded, is_resharded)
         self._floor, self._reached = NO_COPY, -1
@@ -464,6 +466,7 @@ class SnapshotTracker:
         return resume._replace(
             baseline=m.Baseline(history.job, self._history.lineage, self._commit),
             whence=last.whence if last and was_brought else "memory",
+            is_rollback=is_rollback,
             lost=lost if history.furthest >= 0 else None,
             passed_over=tuple(say.passed_over(*each) for each in others if each[0] in on_disk),
         )

@@ -11,6 +11,17 @@ from nodelaunch.spec.options import Options
 from nodelaunch.spec.secrets import redact_arguments
 from nodelaunch.wording import counted
 
+NO_SNAPSHOT = (
+    "no snapshot was loaded, so the script resumes only if it does so itself; with Hugging Face's "
+    "or Lightning's Trainer, add --auto_snapshot"
+)
+NO_TRAINER_YET = (
+    "--auto_snapshot has met no Trainer so far, so the script resumes only if it does so itself"
+)
+NO_TRAINER = (
+    "nothing was saved by --auto_snapshot, as no Trainer of Hugging Face or Lightning has begun to "
+    "train; for any other loop, use nodelaunch.snapshot.State"
+)
 STEPS_DIFFER = (
     "a snapshot is complete only once every rank has saved that step, and some rank has left it "
     "out or was too far behind; every rank must save the same steps"

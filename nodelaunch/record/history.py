@@ -15,6 +15,7 @@ from nodelaunch.wording import counted, duration
 Event = dict[str, Any]  # a line of a record
 KINDS = {
     "training": "work that was kept",
+    "unconfirmed": "work that a later attempt may have done again",
     "redone": "work that a later attempt did again",
     "detecting": "from the last progress until the failure was noticed",
     "restarting": "from there until the next attempt's work began",
@@ -79,7 +80,8 @@ class History:
     @property
     def goodput(self) -> float | None:
         held = self.ended - self.began - (seconds := self.seconds)["queued"]
-        return seconds["training"] / held if self.attempts and held > 0 else None
+        worked = seconds["training"] + seconds["unconfirmed"]
+        return worked / held if self.attempts and held > 0 else None
 
     def causes(self) -> list[tuple[str, list[PastAttempt]]]:
         """Like ones together, the commonest first."""
@@ -301,6 +303,7 @@ def _mark_spans(history: History) -> None:
         (began, first), work = attempt.origin, attempt.work
         began = min(began, attempt.stalled)
         kept, is_last = attempt.stalled, attempt is history.attempts[-1]
+        is_known = is_last or (floor is not None and first is not None)
         if floor is not None and first is not None:
             last = first if work.step is None else work.step
             if floor <= first:
@@ -313,7 +316,7 @@ def _mark_spans(history: History) -> None:
         kept = min(max(kept, began), attempt.stalled)
         attempt.spans = [
             ("restarting" if attempt.attempt else "starting", attempt.started, began),
-            ("training", began, kept),
+            ("training" if is_known else "unconfirmed", began, kept),
             ("redone", kept, attempt.stalled),
             ("detecting", attempt.stalled, attempt.noticed),
         ]
@@ -323,11 +326,11 @@ def _mark_spans(history: History) -> None:
 
 
 def _doubts(history: History, estimated: int, unknown: int) -> Iterable[str]:
-    fix = "call heartbeat(step=...), or use snapshots"
+    fix = "add --auto_snapshot, use snapshot.State, or call heartbeat(step=...)"
     if unknown:
         yield (
-            f"how much of {counted(unknown, 'attempt')} was redone is not known. It counts as "
-            f"training, so the goodput is at most what is shown; {fix}"
+            f"how much of {counted(unknown, 'attempt')} was redone is not known, so the goodput "
+            f"is an upper limit; {fix}"
         )
     if estimated:
         yield f"what {counted(estimated, 'attempt')} lost is estimated, by the mean time of a step"

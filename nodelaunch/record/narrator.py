@@ -6,9 +6,14 @@ from nodelaunch.control.causes import Cause, describe_cause
 from nodelaunch.control.commands import Alert, Command, Dropped, Finish, Notice, Prepare
 from nodelaunch.control.events import Stopped
 from nodelaunch.control.news import JobEvent
-from nodelaunch.control.restarts import error_pattern
+from nodelaunch.control.restarts import error_pattern, is_refusal
 from nodelaunch.control.snapshotmessages import Prune, Resume
-from nodelaunch.control.snapshottexts import describe_snapshots
+from nodelaunch.control.snapshottexts import (
+    NO_SNAPSHOT,
+    NO_TRAINER,
+    NO_TRAINER_YET,
+    describe_snapshots,
+)
 from nodelaunch.record.formats import job_event_fields
 from nodelaunch.spec.flags import Spec
 from nodelaunch.wording import counted, duration, name_hosts, name_ranks
@@ -26,6 +31,8 @@ class Narrator:
         self._last_write = 0  # The serial of the last write to disk that the user was told of.
         self._stopped: dict[str, Stopped] = {}  # By host, in the latest attempt.
         self._has_told_resume = False  # In the latest attempt.
+        self._has_loaded = False  # Whether the ranks have ever asked for a snapshot.
+        self._has_told_no_snapshot = False
 
     def stopped(self, host: str, event: Stopped) -> None:
         self._stopped[host] = event
@@ -52,6 +59,9 @@ class Narrator:
         if prepare.is_counted:
             budget = "" if self._spec.restart_window else f" of {self._spec.restarts}"
             yield Notice("warning", f"restart {prepare.restarts}{budget}")
+        if not (self._has_loaded or self._has_told_no_snapshot):
+            self._has_told_no_snapshot = True
+            yield Notice("info", NO_TRAINER_YET if self._spec.auto_snapshot else NO_SNAPSHOT)
         if prepare.pause:
             why = "it keeps failing early in the same way"
             yield Notice("warning", f"{why}: waiting {prepare.pause:g} s")
@@ -61,6 +71,10 @@ class Narrator:
         cause, last = finish.cause, finish.last
         by_host = {host: self._fates(host, why, last or cause) for host, why in hosts.items()}
         is_told = last and (not hosts or last != cause)
+        self._has_loaded |= any(event.event == "resume" for event in finish.events)
+        is_refused = cause and (cause.kind == "launch" or is_refusal(cause))
+        if self._spec.auto_snapshot and not (self._has_loaded or is_refused):
+            yield Notice("warning", NO_TRAINER)
         if finish.dropped:
             yield Notice("error" if cause else "warning", _describe_dropped(finish.dropped))
         if last and is_told:
@@ -101,6 +115,7 @@ class Narrator:
         if cause and cause.kind == "rank" and cause.error and not self._first_failure:
             self._first_failure = cause
         self._events += events
+        self._has_loaded |= any(event.event == "resume" for event in events)
         self._stopped, self._has_told_resume = {}, False
 
     def _fates(self, host: str, why_lost: str, cause: Cause | None) -> dict[str, list[int]]:

@@ -79,7 +79,10 @@ def facts(history: History) -> list[str]:
     wall = duration(history.ended - history.began)
     lines = [f"{wall} from {clock(history.began)}, in {' and '.join(counts)}"]
     if history.goodput is not None:
-        lines.append(f"goodput {history.goodput:.1%}: training, of the time outside the queue")
+        limit = "at most " if history.seconds["unconfirmed"] >= 0.05 else ""
+        lines.append(
+            f"goodput {limit}{history.goodput:.1%}: training, of the time outside the queue"
+        )
     if history.saves_skipped:
         lines.append(f"{counted(history.saves_skipped, 'save')} did not become a snapshot")
     commits = [

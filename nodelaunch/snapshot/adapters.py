@@ -47,11 +47,39 @@ class Adapter:
         """The parameter that the tensor at `path` is, or is the optimizer's state of."""
         return None
 
+    def is_weight(self, path: Path, tensor: torch.Tensor) -> bool:
+        """An object of the script's own may hold a model, and does not say so."""
+        return self.kind == "other" and tensor.is_floating_point() and tensor.dim() > 1
+
+    def must_be_finite(self, path: Path) -> bool:
+        """Of a weight."""
+        return "weight" in str(path[-1])
+
+
+class Checkpoint(Adapter):
+    """A part of a framework's checkpoint. The framework loads it, and so nothing is put back."""
+
+    kind = "checkpoint"
+
+    def __init__(self, name: str, get: Callable[[], Any]) -> None:
+        super().__init__(name, get, lambda _: None)
+
+    def is_weight(self, path: Path, tensor: torch.Tensor) -> bool:
+        is_zeros_part = "fp32" in str(path[-2:])  # ZeRO keeps its weights in flat partitions.
+        is_matrix = tensor.dim() > 1 and "weight" in str(path[-1])
+        return tensor.is_floating_point() and (is_matrix or is_zeros_part)
+
+    def must_be_finite(self, path: Path) -> bool:
+        return True
+
 
 class Module(Adapter):
     kind = "module"
 
-    def __init__(self, name: str, module: nn.Module) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, only: Collection[torch.Tensor] | None = None
+    ) -> None:
+        """`only` are the tensors that it saves, if those are not all."""
         super().__init__(name, self._get, self._put)
         self.wrapped = module
         while True:
@@ -66,6 +94,11 @@ class Module(Adapter):
         can_keep_vars = "keep_vars" in inspect.signature(module.state_dict).parameters
         self._options: dict[str, Any] = {"keep_vars": True} if can_keep_vars else {}
         self.parameters: dict[str, torch.Tensor] = {}
+        self._keys: set[str] | None = None
+        if only is not None:
+            ids = set(map(id, only))
+            named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
+            self._keys = {_plain_key(key) for key, tensor in named if id(tensor) in ids}
 
     def find_parameters(self) -> None:
         named = self._module.named_parameters(remove_duplicate=False)
@@ -76,7 +109,14 @@ class Module(Adapter):
 
     def _get(self) -> dict[str, Any]:
         state = self._module.state_dict(**self._options)
-        return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+        state = {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+        return state if self._keys is None else {k: v for k, v in state.items() if k in self._keys}
+
+    def is_weight(self, path: Path, tensor: torch.Tensor) -> bool:
+        return self.parameter_of(path) is not None
+
+    def must_be_finite(self, path: Path) -> bool:
+        return True
 
     def narrow(self, saved: Any, current: Any, partial: Collection[Path]) -> Any:
         if missing := [key for key in current if key not in saved]:
@@ -95,8 +135,12 @@ class Module(Adapter):
         has_code = has_code or any(map(_acts_on_load, module.modules()))
         if has_code or not is_in_place:
             state = module.state_dict(**self._options)
-            state.update({key: saved[key.replace("_orig_mod.", "")] for key in state})
-            module.load_state_dict(state)
+            for key in list(state):
+                if (plain := key.replace("_orig_mod.", "")) in saved:
+                    state[key] = saved[plain]
+                else:
+                    del state[key]
+            module.load_state_dict(state, *(() if self._keys is None else (False,)))
 
 
 def _acts_on_load(module: nn.Module) -> bool:
@@ -304,6 +348,8 @@ def _refill(container: Any, saved: Any) -> None:
 
 
 def _adapt_one(name: str, given: Any) -> Adapter | None:
+    if isinstance(given, Adapter):
+        return given
     if isinstance(given, nn.Module):
         return Module(name, given)
     if isinstance(given, torch.optim.Optimizer) and _has_usual_state(given):

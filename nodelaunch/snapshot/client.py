@@ -57,10 +57,11 @@ class Client:
     def save(
         self,
         begin: m.Begin,
-        pack: Callable[[], Packed],
+        pack: Callable[[], Packed | None],
         find_spoilt: FindSpoilt,
         step_time: float = 0.0,
     ) -> m.Grant:
+        """`pack` returns None if it needs the other ranks, and they have not come."""
         why = self.welcome.problem
         if self._is_saving:
             why = f"a signal handler or a thread saved step {begin.step} during another save"
@@ -70,9 +71,8 @@ class Client:
         self._is_saving, began = True, time.monotonic()
         try:
             grant, buffer = self.ask(begin)
-            if grant.must_fill:
-                cost, keys = self._fill(begin, buffer, pack) if buffer else (m.Cost(), {})
-                filled = time.monotonic()
+            if grant.must_fill and (result := self._fill(begin, buffer, pack)):
+                (cost, keys), filled = result, time.monotonic()
                 cost = cost._replace(stall=filled - began + self._uncounted, step_time=step_time)
                 self._end(begin.step, cost, buffer, keys, find_spoilt)
                 self._uncounted = time.monotonic() - filled
@@ -81,11 +81,16 @@ class Client:
             self._is_saving = False
 
     def _fill(
-        self, begin: m.Begin, buffer: Buffer, pack: Callable[[], Packed]
-    ) -> tuple[m.Cost, dict[int, str]]:
+        self, begin: m.Begin, buffer: Buffer | None, pack: Callable[[], Packed | None]
+    ) -> tuple[m.Cost, dict[int, str]] | None:
         """Also returns the `weights` of what it has packed."""
+        if not buffer:  # Another rank copies this replicated state.
+            return m.Cost(), {}
         try:
             packed, began = pack(), time.monotonic()
+            if not packed:
+                self.tell(m.End(self.local_rank, f"not all ranks came to save step {begin.step}"))
+                return None
             readers = self.welcome.local_size if begin.is_replicated else 1
             # State.restore() works in place, and so needs no room for a copy.
             self.reserve(buffer, packed.size, 0 if begin.is_paced else packed.host_size * readers)

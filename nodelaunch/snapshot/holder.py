@@ -155,7 +155,7 @@ class SnapshotHolder:
                     self._python = python if os.access(python, os.X_OK) else sys.executable
                 case m.Offer(local_rank):
                     self._askers[local_rank], folders = line, self._folders
-                    if request.can_reshard:
+                    if request.is_paced:
                         self._paced.add(local_rank, line)
                     own = folders.path if folders.is_lasting else ""
                     self._slots.on_offer(request, own, folders.source)

@@ -53,14 +53,20 @@ class Loader:
         self._own_store: Any = None  # Rank 0 serves one if shards must be fetched.
 
     def load(
-        self, weights_only: bool, can_reshard: bool = False, newer_than: int = -1
+        self,
+        weights_only: bool,
+        is_paced: bool = False,
+        can_reshard: bool = False,
+        newer_than: int = -1,
     ) -> Loaded | None:
         """None if the agent keeps no snapshots."""
         client = self._client
         if client.welcome.problem:
             return None
         client.must_check_values &= weights_only
-        offer = m.Offer(client.local_rank, has_group(), (), (), "", can_reshard, newer_than)
+        offer = m.Offer(
+            client.local_rank, has_group(), (), (), "", is_paced, can_reshard, newer_than
+        )
         if client.local_rank == 0:
             offer = self._with_steps_on_disk(offer)
         while True:

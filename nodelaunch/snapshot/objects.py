@@ -25,7 +25,7 @@ from nodelaunch.snapshot.pieces import (
 )
 
 Tensors = dict[Path, torch.Tensor]
-_ORDER = ("module", "optimizer", "other", "loader", "generator")
+_ORDER = ("module", "optimizer", "other", "checkpoint", "loader", "generator")
 
 
 class Targets(NamedTuple):
@@ -60,19 +60,12 @@ class Objects:
         return values, tensors
 
     def weights(self, tensors: Mapping[Path, torch.Tensor]) -> set[Path]:
-        """A module's parameters. An object of the script's own may hold a model, and does not say
-        so, and there every matrix counts.
-        """
         for module in self._modules:
             module.find_parameters()
+        return {path for path, t in tensors.items() if self._adapters[path[0]].is_weight(path, t)}
 
-        def is_weight(path: Path, tensor: torch.Tensor) -> bool:
-            adapter = self._adapters[path[0]]
-            if adapter.kind == "other":
-                return tensor.is_floating_point() and tensor.dim() > 1
-            return adapter.kind == "module" and adapter.parameter_of(path) is not None
-
-        return {path for path, tensor in tensors.items() if is_weight(path, tensor)}
+    def must_be_finite(self, weight: Path) -> bool:
+        return self._adapters[weight[0]].must_be_finite(weight)
 
     def nonfinite_weights(self) -> set[Path]:
         tensors: Tensors = {}

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import struct
+import time
 from collections.abc import Callable
 
 from nodelaunch.control.snapshotmessages import ExtraSave
@@ -27,10 +28,12 @@ class PacedRanks:
         self,
         runtime: Runtime,
         local_size: int,
-        on_step: Callable[[int, int], object],
+        on_step: Callable[[int, int | None], object],
         report_reached: Callable[[int], object],
     ) -> None:
-        """`on_step` gets a local rank and its step, and `report_reached` the highest step."""
+        """`on_step` gets a local rank and its step, or None for other progress. `report_reached`
+        gets the highest step.
+        """
         self._runtime, self._on_step, self._report_reached = runtime, on_step, report_reached
         self.fd = nameless_file()
         os.ftruncate(self.fd, SharedFlags.size_for(local_size))
@@ -39,7 +42,7 @@ class PacedRanks:
         self._steps: dict[int, int] = {}
         self._terminated: set[int] = set()  # They had had a SIGTERM at the last look.
         self._timer: Timer | None = None
-        self._looks, self._extra_save = 0, ""
+        self._looks, self._extra_save, self._noted_at = 0, "", 0.0
 
     @property
     def is_any(self) -> bool:
@@ -62,6 +65,7 @@ class PacedRanks:
 
     def on_stop(self) -> None:
         """The ranks are about to get their signal, and any last save is over."""
+        self._flags.end_saving()
         if self._processes:
             self._after(0, self._repeat_sigterm)
 
@@ -97,6 +101,9 @@ class PacedRanks:
             if (step := self._flags.step(local_rank)) > self._steps.get(local_rank, -1):
                 self._steps[local_rank] = step
                 self._on_step(local_rank, step)
+            elif self._flags.busy_until(local_rank) > self._noted_at:
+                self._on_step(local_rank, None)
+        self._noted_at = time.monotonic()
 
     def _report(self) -> None:
         self._note_steps()

@@ -49,7 +49,7 @@ class Piece(NamedTuple):
 class Shard(NamedTuple):
     """What one rank has saved, but for the bytes of its pieces."""
 
-    kinds: dict[str, str]  # "module", "optimizer", "loader", "generator" or "other"
+    kinds: dict[str, str]  # Each object's `Adapter.kind`.
     values: dict[str, Any]  # Each object's state, with None in the place of each piece.
     pieces: list[Piece]
 

@@ -33,6 +33,7 @@ from nodelaunch.snapshot.pieces import (
     Shard,
     describe,
     is_state,
+    join,
     local_part,
     whole_piece,
 )
@@ -77,7 +78,10 @@ class Restoration:
                 f"the snapshot of step {self._copy.step} was saved by snapshot.save; load it with "
                 "snapshot.load, or start afresh with another --snapshot_dir"
             )
-        return Shard.of(saved)
+        kinds, values, pieces = Shard.of(saved)
+        # A framework has loaded its own part, through read_checkpoint().
+        values = {name: value for name, value in values.items() if kinds[name] != "checkpoint"}
+        return Shard(kinds, values, [piece for piece in pieces if piece.path[0] in values])
 
     def _from_own_shard(self, buffer: Buffer) -> list[Piece] | None:
         """None unless that is enough for every rank."""
@@ -241,6 +245,16 @@ class Restoration:
             self._client.tell(Caution(f"{snapshot} has no {listed(unsaved)}, which starts afresh"))
         if unwanted := [name for name in saved if name not in kinds]:
             self._client.tell(Caution(f"{snapshot} has {listed(unwanted)}, and the State has not"))
+
+
+def read_checkpoint(buffer: Buffer, name: str, weights_only: bool) -> Any:
+    """An object of the kind "checkpoint", on the CPU. None if the shard has none of that name."""
+    saved = buffer.read(weights_only, on_cpu=True)
+    if not is_state(saved) or saved["kinds"].get(name) != "checkpoint":
+        return None
+    _, values, pieces = Shard.of(saved)
+    views = {piece.path: buffer.views[piece.number] for piece in pieces if piece.path[0] == name}
+    return join(values.get(name), (name,), lambda p: views[p].clone() if p in views else None)
 
 
 def _is_buffer(piece: Piece, shard: Shard) -> bool:

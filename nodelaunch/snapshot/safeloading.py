@@ -16,11 +16,13 @@ def unpickle_safely(skeleton: bytes, tensor_of: Callable[[int], torch.Tensor]) -
     """Raises pickle.UnpicklingError for a value that could run code."""
     unpickler: Any = Unpickler(io.BytesIO(skeleton), encoding="utf-8")
     unpickler.persistent_load = tensor_of
-    if b"cnumpy" not in skeleton or torch.torch_version.TorchVersion(torch.__version__) < "2.6":
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.6":
         return unpickler.load()
+    # Empty bytes are pickled as a call of their class.
+    harmless = [bytes, *(_of_numpy() if b"cnumpy" in skeleton else ())]
     # The script's own are left out below, as the context would remove them when it ends.
     allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([each for each in _of_numpy() if each not in allowed]):
+    with torch.serialization.safe_globals([each for each in harmless if each not in allowed]):
         return unpickler.load()
 
 

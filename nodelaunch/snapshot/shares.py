@@ -54,8 +54,9 @@ class Shares:
                 pieces[path] = pieces[first]._replace(path=path)
                 continue
             is_weight = path in weights
-            is_sure = objects.kinds[path[0]] == "module" or "weight" in str(path[-1])
-            is_checked = is_weight and is_sure and tensor.dtype in CHECKED_DTYPES
+            is_checked = (
+                is_weight and objects.must_be_finite(path) and tensor.dtype in CHECKED_DTYPES
+            )
             is_checked = is_checked and path not in unchecked
             piece = whole_piece(path, tensor)._replace(is_weight=is_weight, is_checked=is_checked)
             rows = own.get(path, range(0)) if path in alike else None

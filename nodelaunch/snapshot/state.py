@@ -15,7 +15,7 @@ from nodelaunch.snapshot.connecting import checked_step, connect
 from nodelaunch.snapshot.finite import find_nonfinite
 from nodelaunch.snapshot.gpu import present_gpu
 from nodelaunch.snapshot.layout import Packed
-from nodelaunch.snapshot.loading import Loader
+from nodelaunch.snapshot.loading import Loaded, Loader
 from nodelaunch.snapshot.objects import Objects
 from nodelaunch.snapshot.pieces import MARK, VERSION, Path
 from nodelaunch.snapshot.restoring import Restoration
@@ -47,17 +47,23 @@ class State:
         newer_than = operator.index(newer_than)
         if not (client := connect()):
             return 0
-        if not (loaded := Loader(client).load(weights_only, True, newer_than)):
+        if not (loaded := Loader(client).load(weights_only, True, True, newer_than)):
             return 0
-        assert loaded.resume.baseline
         if copy := loaded.resume.snapshot.copy:
-            self._unchecked = Restoration(client, self._objects, loaded, weights_only).run()
+            self._restore_from(client, loaded, weights_only)
         else:
             self._unchecked = self._objects.nonfinite_weights()
-        self._signature = self._last_save = None
-        self._follow(loaded.resume.baseline.commit.pace, copy.step)
-        _deferred_signals(client)
+        self._go_on_from(client, loaded)
         return max(copy.step, 0)
+
+    def _restore_from(self, client: Client, loaded: Loaded, weights_only: bool) -> None:
+        self._unchecked = Restoration(client, self._objects, loaded, weights_only).run()
+
+    def _go_on_from(self, client: Client, loaded: Loaded) -> None:
+        assert loaded.resume.baseline
+        self._signature = self._last_save = None
+        self._follow(loaded.resume.baseline.commit.pace, loaded.resume.snapshot.copy.step)
+        _deferred_signals(client)
 
     def save(self, step: int, force: bool = False) -> bool:
         """Call it after every step. It saves as often as fits --snapshot_overhead, when the job is
@@ -90,7 +96,7 @@ class State:
         last_step, saved_at = self._last_save
         return (time.monotonic() - saved_at) / (step - last_step)
 
-    def _pack(self) -> Packed:
+    def _pack(self) -> Packed | None:
         objects = self._objects
         values, tensors = objects.take_apart()
         if (now := signature(tensors)) != self._signature or not self._shares:

@@ -257,6 +257,9 @@ class Spec(Options):
     preload = _restarts.value(
         "MODULES", values.module_names, None, "Import these once, and fork the ranks: torch,numpy."
     )
+    auto_snapshot = _restarts.switch(
+        "Save and resume an unchanged script that uses Hugging Face's or Lightning's Trainer."
+    )
     snapshot_dir = _restarts.value(
         "DIR",
         nonempty,
@@ -286,7 +289,7 @@ class Spec(Options):
         "PERCENT",
         values.percent,
         2.0,
-        "The share of the time that snapshot.State may spend on saves.",
+        "The share of the time that --auto_snapshot and snapshot.State may spend on saves.",
     )
 
     rdzv_backend = _rendezvous.value(
@@ -388,7 +391,7 @@ class Spec(Options):
 
     @property
     def names_snapshots(self) -> bool:
-        return bool(self.snapshot_dir or self.resume_from)
+        return bool(self.snapshot_dir or self.resume_from or self.auto_snapshot)
 
     @property
     def passes_local_rank(self) -> bool:
@@ -526,7 +529,7 @@ class Spec(Options):
 
 _OF_NODES = ("nnodes", "node_rank", "master_", "rdzv_")
 _OF_ONE_JOB = (
-    *("snapshot_", "resume_from"),
+    *("snapshot_", "resume_from", "auto_snapshot"),
     *("on_event", "metrics_file", "termination_log", "save_pid", "wrap", "stdin_rank"),
     *("module", "no_python", "run_path", "ranks_filter", "local_ranks_filter"),
 )
@@ -535,6 +538,7 @@ _ALTERNATIVES = (("quiet", "log_level"), ("world_info", "nnodes"))
 _CONFLICTS = (
     ("module", "no_python", "exclude each other"),
     ("preload", "no_python", "exclude each other, as only Python ranks can be forked"),
+    ("auto_snapshot", "no_stack_hook", "exclude each other, as the hook finds the Trainer"),
     ("module", "run_path", "exclude each other"),
     ("world_info", "nproc_per_node", "both set the number of ranks"),
     ("world_info", "standalone", "both set the number of nodes"),

@@ -119,7 +119,7 @@ def find_world(spec: Spec, machine: Machine, agents: int = 1) -> World:
     else:
         world = _alone(spec, machine)
     if world.task and (spec.restarts or spec.names_snapshots):
-        flag = "snapshot_dir" if spec.snapshot_dir else "resume_from"
+        flag = next(filter(spec.parsed.get, ("snapshot_dir", "resume_from")), "auto_snapshot")
         raise LaunchError(
             f"--{'max_restarts' if spec.restarts else flag} needs one agent a node, but "
             f"{world.task.source} has started one for each rank; use --ntasks-per-node=1"

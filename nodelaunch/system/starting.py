@@ -32,6 +32,12 @@ def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:
     return hooked
 
 
+def hook_settings(spec: Spec) -> tuple[str, ...]:
+    """What the flags ask of the hook in each rank, however that is started."""
+    wanted = {"sample": spec.samples_collectives, "auto_snapshot": spec.auto_snapshot}
+    return tuple(name for name, is_wanted in wanted.items() if is_wanted)
+
+
 def why_ranks_start_cold(spec: Spec, machine: Machine) -> str:
     """What stands before the script, if anything. It could start Python without the hook, and
     nothing would then hold the script back.
@@ -64,10 +70,10 @@ def rank_environment(
     spec: Spec, plan: RankPlan, inherited: Mapping[str, str], *settings: str
 ) -> dict[str, str]:
     environ = {**inherited, **plan.env}
-    if spec.no_stack_hook or not (spec.runs_python or spec.samples_collectives):
+    wanted = hook_settings(spec)
+    if spec.no_stack_hook or not (spec.runs_python or wanted):
         return environ
-    if spec.samples_collectives:
-        settings += ("sample",)
+    settings += wanted
     if plan.is_below_wrapper and spec.runs_python:
         settings += (f"wrapped={len(plan.command)}",)
     return with_hook(environ, *settings)

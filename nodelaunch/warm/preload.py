@@ -15,7 +15,7 @@ from nodelaunch.system.feature import NodeJob
 from nodelaunch.system.processes import read_process
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import spawn
-from nodelaunch.system.starting import why_ranks_start_cold, with_hook
+from nodelaunch.system.starting import hook_settings, why_ranks_start_cold, with_hook
 from nodelaunch.system.stream import Stream
 from nodelaunch.system.tree import send_signal
 from nodelaunch.warm.standby import Line, Message, Standby
@@ -151,11 +151,9 @@ class _Server:
         job, runtime, fd = self._job, self._runtime, self._line.far_end.fileno()
         environ = {**job.machine.environ, **first.env}
         environ = {n: v for n, v in environ.items() if n not in self._per_rank & first.env.keys()}
-        settings = ["serve", f"line={fd}"]
+        settings = ["serve", f"line={fd}", *hook_settings(job.spec)]
         if job.spec.no_stack_hook:
             settings.append("no_stack")
-        if job.spec.samples_collectives:
-            settings.append("sample")
         if job.spec.wants_standbys and job.state_folder:
             settings.append("record")
         with contextlib.ExitStack() as closing, self._line.far_end:

@@ -7,10 +7,11 @@ import faulthandler
 import os
 import sys
 
+from .patching import when_imported
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec, PathFinder
-    from types import ModuleType
     from typing import Any
 
 STACK_SIGNAL = 61  # SIGRTMAX - 3; diagnose/stacks.py reads the number from the file
@@ -55,33 +56,13 @@ class Inspection:
         faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
         if is_rank:
             os.write(fd, f"{os.getpid()} {fd} {STACK_SIGNAL}\n".encode())
-        for name in self._patches.keys() & sys.modules.keys():
-            self._patches.pop(name)(sys.modules[name])
+        when_imported(self._patches)
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
-        """Only the modules to be patched are loaded through a frame of ours."""
-        if name == "nodelaunch":
-            return self._find_jobs_own_version(name)
-        if name not in self._patches:
+        """The agent says where the job's own nodelaunch is, if the installed one has changed."""
+        if name != "nodelaunch":
             return None
-        others = (finder for finder in list(sys.meta_path) if finder is not self)
-        specs = (each.find_spec(name, path) for each in others if hasattr(each, "find_spec"))
-        spec = next(filter(None, specs), None)
-        loader: Any = spec and spec.loader
-        if getattr(loader, "name", None) == name:  # so it loads no other module
-            execute = loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                self._patches[name](module)
-
-            loader.exec_module = exec_module
-        return spec
-
-    def _find_jobs_own_version(self, name: str) -> ModuleSpec | None:
-        """The agent says where it is, if the installed one has changed since the job began."""
         try:
             with open(f"{self._state_file}.package") as note:
                 home = note.read()

@@ -1,12 +1,14 @@
-"""scripts/examples/train_hf.py on one rank for 120 s, killed at 30 and 90 s. Always one run.
+"""scripts/examples/train_hf.py, unchanged, on one rank that is killed every minute for two minutes.
 
-Goodput is the steps that count, over those of an undisturbed run that saves nothing. A shared
-machine's speed drifts by a tenth from one run to the next, which is more than what is measured.
-So the undisturbed run's pace is scaled by the median time of each run's steps that save nothing.
+Goodput is the steps that count, times the time of a step, over the time that has passed. A shared
+machine's speed drifts by a tenth from one run to the next, which is more than what is measured. So
+the time of a step is the run's own median, and an undisturbed run's goodput is taken as 100%.
+torchrun gets the interval between checkpoints that Young's formula gives for their measured cost.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 import signal
@@ -15,38 +17,70 @@ import subprocess
 import threading
 import time
 from itertools import pairwise
+from pathlib import Path
 
 from measure import ROOT, Row, Rows, restarting_launchers, started, until
 from recovery import PYTHON, TRAIN, Step, follow
 
-SECONDS, KILLS = 120, (30, 90)
+PERIOD, KILLS, NEVER = 60, 2, 10**6
 
 
-def train(command: list[str], seconds: int, kills: tuple[int, ...], every: int) -> Row:
-    shutil.rmtree("checkpoints", ignore_errors=True)
+def train(command: list[str], every: int, seconds: float, kills: int = 0) -> list[Step]:
+    for folder in ("checkpoints", "nodelaunch-jobs"):
+        shutil.rmtree(folder, ignore_errors=True)
     steps: list[Step] = []
-    with started([*command, f"--every={every}"], stdout=subprocess.PIPE) as job:
+    words = [*command, *TRAIN, f"--every={every}"]
+    with open("log", "w") as log, started(words, stdout=subprocess.PIPE, stderr=log) as job:
         threading.Thread(target=follow, args=(job.stdout, steps), daemon=True).start()
         until(lambda: steps)
-        for moment in kills:
-            time.sleep(steps[0].time + moment - time.monotonic())
+        for kill in range(kills):
+            time.sleep(steps[0].time + (kill + 0.5) * PERIOD - time.monotonic())
             os.kill(steps[-1].pid, signal.SIGKILL)
         time.sleep(steps[0].time + seconds - time.monotonic())
         seen = steps.copy()
-    assert len({step.pid for step in seen}) == len(kills) + 1, "not one restart for each kill"
+    assert len({step.pid for step in seen}) == kills + 1, "not one restart for each kill"
     assert [step.number for step in seen].count(1) == 1, "it has started afresh"
-    plain = (b.time - a.time for a, b in pairwise(seen) if a.number % every and a.pid == b.pid)
-    row = {"steps": seen[-1].number, "done again": len(seen) - seen[-1].number}
-    median = statistics.median(plain)
-    return {**row, "median step (ms)": median * 1000, "goodput": row["steps"] * median / seconds}
+    return seen
+
+
+def step_times(steps: list[Step]) -> list[float]:
+    return [b.time - a.time for a, b in pairwise(steps) if a.pid == b.pid]
+
+
+def goodput(steps: list[Step]) -> float:
+    counted = (steps[-1].number - 1) * statistics.median(step_times(steps))
+    return counted / (steps[-1].time - steps[0].time)
+
+
+def best_interval(command: list[str]) -> int:
+    times = step_times(train(command, 20, 10))
+    step = statistics.median(times)
+    cost = statistics.median(times[19::20]) - step
+    return round(math.sqrt(2 * cost * PERIOD) / step)
+
+
+def trial(command: list[str], every: int, calm: float) -> Row:
+    steps = train(command, every, PERIOD * KILLS, KILLS)
+    if "--auto_snapshot" in command:
+        assert Path("log").read_text().count("resuming from the snapshot") == KILLS
+    gaps = [b.time - a.time for a, b in pairwise(steps) if a.pid != b.pid]
+    return {
+        "goodput (%)": 100 * goodput(steps) / calm,
+        "a kill to the next step (s)": statistics.mean(gaps),
+        "steps done again, for each kill": (len(steps) - steps[-1].number) / KILLS,
+        "median step (ms)": statistics.median(step_times(steps)) * 1000,
+    }
 
 
 def run(runs: int) -> Rows:
     subprocess.run([ROOT / "scripts/setup", "frameworks"], check=True)
     commands = restarting_launchers(1, "", PYTHON)
-    rows = {"undisturbed": train([*commands["nodelaunch --no_standby"], *TRAIN], 60, (), 10**6)}
-    for name, every in (("nodelaunch", 5), ("torchrun", 25), ("torchrun", 100)):
-        command = [*commands[name], *TRAIN, *["--snapshots"] * (name == "nodelaunch")]
-        rows[f"{name}, saving every {every} steps"] = train(command, SECONDS, KILLS, every)
-    calm = rows["undisturbed"]["goodput"]
-    return {title: {**row, "goodput": row["goodput"] / calm} for title, row in rows.items()}
+    every = best_interval(commands["torchrun"])
+    calm = goodput(train(commands["nodelaunch --no_standby"], NEVER, 30))
+    rows = {}
+    for number in range(1, runs + 1):
+        ours = [*commands["nodelaunch"], "--auto_snapshot"]
+        rows[f"nodelaunch --auto_snapshot, run {number}"] = trial(ours, NEVER, calm)
+        theirs = trial(commands["torchrun"], every, calm)
+        rows[f"torchrun, a checkpoint every {every} steps, run {number}"] = theirs
+    return rows

@@ -1,6 +1,6 @@
 """Trains a GPT-2 with Hugging Face's Trainer and `datasets`, on Python's own reference manual.
 
-It downloads nothing, and knows nothing of nodelaunch unless it is given --snapshots. Each rank
+It downloads nothing, knows nothing of nodelaunch, and resumes from its own checkpoints. Each rank
 prints its pid with each step.
 """
 
@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--every", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--output", type=Path, default=Path("checkpoints"))
-    parser.add_argument("--snapshots", action="store_true", help="in place of checkpoints")
+    parser.add_argument("--compile", action="store_true", help="with torch.compile")
     args = parser.parse_args()
 
     text = list(" ".join(topics[name] for name in sorted(topics)).encode())
@@ -76,17 +76,13 @@ def main() -> None:
         max_steps=args.steps,
         save_steps=args.every,
         per_device_train_batch_size=4,
+        torch_compile=args.compile,
         disable_tqdm=True,
         report_to="none",
     )
-    if args.snapshots:
-        from snapshot_trainer import SnapshotTrainer
-
-        SnapshotTrainer(model, settings, train_dataset=data, callbacks=[Progress()]).train()
-    else:
-        trainer = Trainer(model, settings, train_dataset=data, callbacks=[Progress(), Whole()])
-        saved = checkpoints(args.output)
-        trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+    trainer = Trainer(model, settings, train_dataset=data, callbacks=[Progress(), Whole()])
+    saved = checkpoints(args.output)
+    trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
     if settings.process_index == 0:
         weights = b"".join(p.detach().cpu().numpy().tobytes() for p in model.parameters())
         print(f"weights {hashlib.sha256(weights).hexdigest()[:16]}")

@@ -15,12 +15,6 @@ from standbys import await_standbys, events
 HERE = Path(__file__).parent
 SCRIPTS = {
     "trainer": [ROOT / "scripts/examples/train_hf.py", "--steps=500"],
-    "trainer with snapshots": [
-        ROOT / "scripts/examples/train_hf.py",
-        "--steps=500",
-        "--snapshots",
-        "--every=1",
-    ],
     "lightning": [HERE / "resuming/with_lightning.py"],
     "deepspeed": [HERE / "resuming/with_deepspeed.py"],
 }
@@ -37,7 +31,7 @@ def test_killed_rank_recovers_warm_to_the_same_weights(box, name):
 
     flags = ["--nproc=2", "--max_restarts=1", "--log_dir=logs"]
     job = box.start(*flags, *SCRIPTS[name], env={"STEP_SECONDS": "0.1"})
-    until(lambda: "snapshots" in name or list(box.path.glob("checkpoints/*")), "a checkpoint")
+    until(lambda: list(box.path.glob("checkpoints/*")), "a checkpoint")
     await_standbys(job)
     steps = job.out.count(" step ")
     until(lambda: job.out.count(" step ") > steps, "a step, so that no save is under way")

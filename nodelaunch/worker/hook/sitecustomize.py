@@ -1,4 +1,5 @@
-"""Runs in each Python rank before its script: the way in for stacks, standbys and --preload.
+"""Runs in each Python rank before its script: the way in for stacks, standbys, --preload and
+--auto_snapshot.
 
 The launcher puts this folder first on PYTHONPATH. This file undoes that and hands over to the real
 sitecustomize, if there is one. It may run in any interpreter, so it imports nothing of nodelaunch.
@@ -71,7 +72,9 @@ if _is_rank:
 try:
     __import__("sitecustomize")  # if there is none, site expects this ImportError
 finally:
-    if _is_rank and _settings.keys() - {"sample"}:
+    if _is_rank and _settings.keys() - {"sample", "auto_snapshot"}:
         _start(_settings)
     if _is_rank and "no_stack" not in _settings:
         _open_to_inspection("sample" in _settings)
+    if _is_rank and "auto_snapshot" in _settings:
+        _import("patching").adapt_trainers()
