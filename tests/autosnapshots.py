@@ -24,9 +24,8 @@ def environment(box, deaths=()):
 def start(box, script, ranks, words, *flags, deaths=(), folder="."):
     (box.path / folder).mkdir(exist_ok=True)
     env = environment(box, deaths)
-    flags = [f"--nproc={ranks}", f"--preload={PRELOAD[script]}", *flags]
-    if deaths:
-        flags += [f"--max_restarts={len(deaths)}", "--no_standby"]
+    restarts = [f"--max_restarts={len(deaths)}", "--no_standby"] if deaths else []
+    flags = [f"--nproc={ranks}", f"--preload={PRELOAD[script]}", *restarts, *flags]
     return box.start(*flags, script, *words.split(), env=env, cwd=box.path / folder)
 
 

@@ -88,7 +88,8 @@ def test_scripts_newer_checkpoint_is_taken_unless_it_is_partly_written(box, scri
         job.wait()
         return job
 
-    assert start(box, script, 1, "", "--auto_snapshot", "--snapshot_dir=d", deaths=[3, 3]).wait()
+    flags = ["--auto_snapshot", "--snapshot_dir=d", "--max_restarts=0"]
+    assert start(box, script, 1, "", *flags, deaths=[3]).wait() == 137
     assert run("steps=6").status == 0  # Without the flag, it leaves a checkpoint of step 6.
     shutil.copytree(box.path / "d", box.path / "e")
     job = run("resume steps=8", "--auto_snapshot", "--snapshot_dir=d")

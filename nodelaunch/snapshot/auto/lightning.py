@@ -26,12 +26,11 @@ _TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
 def install(module: Any) -> None:
-    def run(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit(original: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
             # A Tuner calls fit() only to try some steps.
             is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
-            is_fit = trainer.state.fn == "fit" and not is_tuning
-            if is_fit and (trainings := training.trainings()) and not trainings.is_training:
+            if not is_tuning and (trainings := training.trainings()) and not trainings.is_training:
                 stack.enter_context(trainings.call())
                 _Call(module.pl, trainer, trainings, stack.enter_context(Replacements()))
             return original(trainer, *args, **kwargs)
@@ -40,7 +39,7 @@ def install(module: Any) -> None:
         training.note_progress()
         return original(*args, **kwargs)
 
-    module.Trainer._run = wrapped(module.Trainer._run, run)
+    module.Trainer.fit = wrapped(module.Trainer.fit, fit)
     module.call._call_callback_hooks = wrapped(module.call._call_callback_hooks, call_hooks)
 
 
