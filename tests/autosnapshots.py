@@ -2,6 +2,7 @@
 
 import re
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from harness import ROOT
@@ -12,8 +13,10 @@ LIGHTNING = ROOT / "tests/trainers/with_lightning.py"
 FLAGS = ["--auto_snapshot", "--snapshot_overhead=100", "--restart_backoff=0"]
 PRELOAD = {
     TRAINER: "torch._dynamo,accelerate,transformers.modeling_utils,transformers.training_args",
-    LIGHTNING: "torch._dynamo,torch.distributed.fsdp,torch.distributed.checkpoint,scipy.signal",
+    LIGHTNING: "torch._dynamo,torch.distributed.fsdp,torch.distributed.checkpoint",
 }
+if find_spec("scipy"):  # Lightning then imports it, which takes a second.
+    PRELOAD[LIGHTNING] += ",scipy.signal"
 
 
 def environment(box, deaths=()):

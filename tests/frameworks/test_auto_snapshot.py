@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from importlib.metadata import version
 
 import psutil
 import pytest
@@ -17,6 +18,8 @@ from autosnapshots import (
     trained,
 )
 from snapshotjobs import steps_on_disk
+
+from harness import need
 
 both = pytest.mark.parametrize("script", [TRAINER, LIGHTNING], ids=["trainer", "lightning"])
 
@@ -34,11 +37,13 @@ DEATHS = [3, 5, 6, 8]
         (1, "lora"),
         (1, "stream"),
         (2, "stream workers=1"),
+        (2, "fsdp"),
         (2, "zero=2 resume"),
         (2, "zero=3 accumulation=2"),
     ],
 )
 def test_trainer(box, ranks, words):
+    need("fsdp" not in words or version("accelerate") >= "1.16", "an Accelerate with FSDP on CPUs")
     assert_resumes_exactly(box, TRAINER, ranks, words, DEATHS)
 
 
@@ -52,6 +57,7 @@ def test_trainer(box, ranks, words):
         (1, "stream"),
         (1, "stream workers=1 persistent"),
         (2, "fsdp"),
+        (2, "zero=2"),
     ],
 )
 def test_lightning(box, ranks, words):

@@ -69,7 +69,7 @@ def test_random_kills_change_no_bit(box, own_cluster, name):
         if kill % 7 == 6:  # while it resumes
             job.await_text("resuming from", kill)
         else:
-            wanted = steps_in(job) + chance.choice((1, 2))
+            wanted = steps_in(job) + chance.choice((2, 3))  # The first is then saved.
             until(lambda wanted=wanted: steps_in(job) >= wanted or not job.running, "a step")
         if kill == WITH_A_NODE:
             # The ranks are held, so that the training does not end while the replicas are made.

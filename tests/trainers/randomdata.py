@@ -85,6 +85,16 @@ def show(name, *values):
     print("result", RANK, name, *values, flush=True)
 
 
+def own_part(parameter):
+    """FSDP may or may not have gathered a parameter, so all of it is taken."""
+    if hasattr(parameter, "full_tensor"):
+        return parameter.full_tensor()
+    if hasattr(parameter, "ds_tensor"):  # ZeRO pads the last part, with whatever was in memory.
+        part = parameter.ds_tensor
+        return part[: max(parameter.ds_numel - RANK * len(part), 0)]
+    return parameter
+
+
 def show_weights(tensors):
     data = b"".join(tensor.detach().float().numpy().tobytes() for tensor in tensors)
     show("weights", hashlib.sha256(data).hexdigest()[:16])

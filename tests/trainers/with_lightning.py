@@ -67,7 +67,22 @@ def loader(samples, **options):
     return kind(samples, 2, num_workers=WORKERS, persistent_workers=persistent, **options)
 
 
+class ZeroOnCpus(pl.strategies.DeepSpeedStrategy):
+    """Leaves out the two checks by which DeepSpeedStrategy insists on GPUs."""
+
+    root_device = torch.device("cpu", 0)  # DeepSpeed is given its index.
+
+    def setup_environment(self):
+        pl.strategies.DDPStrategy.setup_environment(self)
+
+    def setup_distributed(self):
+        self.set_world_ranks()
+        self._init_deepspeed_distributed()
+
+
 def strategy():
+    if "zero" in OPTIONS:
+        return ZeroOnCpus(stage=int(OPTIONS["zero"]), process_group_backend="gloo")
     if "fsdp" in OPTIONS:
         return pl.strategies.ModelParallelStrategy(SIZE, 1, process_group_backend="gloo")
     return OPTIONS.get("strategy", "ddp" if SIZE > 1 else "auto")
@@ -99,7 +114,7 @@ def train(model, output):
     trainer.fit(model, samples, loader(data.validation_samples(4)), ckpt_path=path)
     data.show("losses", model.history, trainer.optimizers[0].param_groups[0]["lr"])
     data.show("checkpoints", *sorted(os.listdir(output)))
-    data.show_weights(getattr(each, "_local_tensor", each) for each in model.parameters())
+    data.show_weights(map(data.own_part, model.parameters()))
 
 
 data.seed()

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+import accelerate
 import randomdata as data
 import torch
 import transformers
@@ -84,6 +85,7 @@ def train(model, output, first=0):
         "gradient_accumulation_steps": "auto",
         "gradient_clipping": "auto",
     }
+    fsdp = {"version": 2, "fsdp_version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
     args = transformers.TrainingArguments(
         output,
         use_cpu="zero" not in OPTIONS,
@@ -106,7 +108,10 @@ def train(model, output, first=0):
         save_total_limit=2,
         disable_tqdm=True,
         report_to="none",
+        **({"fsdp": "full_shard", "fsdp_config": fsdp} if "fsdp" in OPTIONS else {}),
     )
+    if "fsdp" in OPTIONS:  # Accelerate uses FSDP only where it finds GPUs.
+        args.distributed_state.distributed_type = accelerate.DistributedType.MULTI_GPU
     # Four steps an epoch. With accumulation, the last has fewer batches.
     count = 2 * SIZE * (3 * accumulation + 1)
     samples = (data.Stream if "stream" in OPTIONS else data.Samples)(count)
@@ -120,9 +125,12 @@ def train(model, output, first=0):
     data.show("losses", json.dumps(losses), round(result.training_loss, 3))
     data.show("callback", steps.seen, getattr(trainer, "average", ""))
     data.show("checkpoints", *sorted(os.listdir(output)))
-    data.show_weights(getattr(each, "ds_tensor", each) for each in model.parameters())
+    data.show_weights(map(data.own_part, model.parameters()))
 
 
+if "zero" in OPTIONS:  # Accelerate gives DeepSpeed several ranks only where it finds GPUs.
+    backend = "gloo", accelerate.DistributedType.MULTI_CPU
+    accelerate.PartialState._prepare_backend = lambda *_: backend
 data.seed()
 model = Model()
 if "stages" in OPTIONS:
