@@ -37,6 +37,7 @@ from nodelaunch.system.rank import Outcome, Rank
 from nodelaunch.system.runtime import Runtime, describe_survivors
 from nodelaunch.system.signals import cause_now
 from nodelaunch.transport.link import Link
+from nodelaunch.warm.caches import CompileCaches
 from nodelaunch.warm.starts import ColdStarts, choose_starts
 
 _WAIT_INTERVAL = 0.5  # How often an idle agent says what it waits for, and tends its standbys.
@@ -54,7 +55,13 @@ class Agent:
         self._snapshots = Snapshots(
             job, runtime, lambda: job.snapshot_folders, self._records.run.note, self.report
         )
-        self.features: list[Feature] = [self._snapshots, self._diagnosis, self._records]
+        self._caches = CompileCaches(job, runtime, self._records.run.note, self.report)
+        self.features: list[Feature] = [
+            self._snapshots,
+            self._diagnosis,
+            self._caches,
+            self._records,
+        ]
         self._standbys = ColdStarts()
         self._number = -1  # Of the latest attempt that has started on this node.
         self._ranks: Sequence[Rank] = ()  # Of that attempt.
@@ -68,6 +75,7 @@ class Agent:
         with self._leaving_on_error():
             self._standbys = choose_starts(self._job, self._runtime, self._records.run.note)
             self._snapshots.share_memory_with(self._standbys)
+            self._caches.on_fetched = self._standbys.expect_compiling
         while not isinstance(step := self._await_step(), Exit):
             with self._leaving_on_error():
                 match step:
@@ -130,6 +138,8 @@ class Agent:
         if lifecycle.is_spare:
             keep_package()
             self._standbys.tend_as_spare()
+            if lifecycle.heartbeat.is_in_doubt:
+                self._diagnosis.check_ahead(unless=lambda: lifecycle.must_exit)
         if (awaited := lifecycle.describe_wait()) and awaited != self._awaited:
             self._awaited = awaited
             self._runtime.console.info(f"waiting for {awaited}")

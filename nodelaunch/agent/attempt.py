@@ -22,7 +22,6 @@ from nodelaunch.spec.plan import Plan, RankPlan
 from nodelaunch.system.keptpackage import keep_package
 from nodelaunch.system.loop import never
 from nodelaunch.system.memory import read_memory
-from nodelaunch.system.network import is_taken
 from nodelaunch.system.rank import Outcome, Rank
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.signals import cause_now
@@ -34,8 +33,6 @@ from nodelaunch.warm.starts import ColdStarts
 
 if TYPE_CHECKING:
     from nodelaunch.warm.standby import Standby
-
-_LEAD = 0.1  # The longest that rank 0 is started ahead of the others.
 
 
 class LocalAttempt:
@@ -159,21 +156,11 @@ class LocalAttempt:
             rank, stdio = self._wiring.connect(plan, closing, standby.outputs if standby else None)
             pid = standby.promote(plan, stdio) if standby else self._start_cold(plan, stdio)
             self._adopt(rank, pid, standby)
-        if standby and plan.rank == 0 and self._unstarted and self._standbys.has_torch(standby):
-            self._give_lead(int(plan.env["MASTER_PORT"]))
 
     def _start_cold(self, plan: RankPlan, stdio: Stdio) -> int:
         job, settings = self._job, ["record"] if self._standbys.enabled else []
         environ = rank_environment(job.spec, plan, job.machine.environ, *settings)
         return start_program(plan, environ, stdio)
-
-    def _give_lead(self, port: int) -> None:
-        """Wait for rank 0's store to listen. A rank that calls it sooner sleeps for about a second,
-        which is several times as long as the rest of a warm restart.
-        """
-        deadline = time.monotonic() + _LEAD
-        while time.monotonic() < deadline and not is_taken(port):
-            self._runtime.loop.step(time.monotonic() + 0.002)
 
     def _adopt(self, rank: Rank, pid: int, standby: Standby | None) -> None:
         runtime = self._runtime

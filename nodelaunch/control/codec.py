@@ -6,10 +6,19 @@ import json
 from types import ModuleType
 from typing import Any
 
-from nodelaunch.control import commands, events, evidence, news, phases, restarts, snapshotmessages
+from nodelaunch.control import (
+    cachemessages,
+    commands,
+    events,
+    evidence,
+    news,
+    phases,
+    restarts,
+    snapshotmessages,
+)
 
-VERSION = 6  # Raise it when two installs could no longer work together.
-_MODULES = (commands, events, evidence, news, phases, restarts, snapshotmessages)
+VERSION = 7  # Raise it when two installs could no longer work together.
+_MODULES = (cachemessages, commands, events, evidence, news, phases, restarts, snapshotmessages)
 
 
 def encode(message: object) -> bytes:

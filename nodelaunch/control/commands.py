@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nodelaunch.control.cachemessages import CacheOffers
 from nodelaunch.control.causes import Cause
 from nodelaunch.control.news import Answer, JobEvent
 from nodelaunch.control.snapshotmessages import (
@@ -24,6 +25,7 @@ class Heartbeat(NamedTuple):
     waiting_for: str = ""  # What the attempt lacks before it can start, in words.
     lost: tuple[int, ...] = ()  # The lowest few node ranks among the nodes that are lost.
     is_replaceable: bool = False  # True if other nodes may start an agent's ranks after its lease.
+    is_in_doubt: bool = False  # True while a member is silent, and may soon have to be replaced.
 
 
 class Prepare(NamedTuple):
@@ -151,7 +153,7 @@ class Alert(NamedTuple):
 Query = StacksQuery | SlownessQuery | RanksQuery | SignalRanks
 AboutSnapshots = Resume | Commit | Prune | MayLeave
 AboutAttempts = Heartbeat | Prepare | Start | Stop | Refuse | Finish
-Command = AboutAttempts | Query | AboutSnapshots | Signal | Alert | Answer
+Command = AboutAttempts | Query | AboutSnapshots | CacheOffers | Signal | Alert | Answer
 
 
 class Order(NamedTuple):

@@ -14,6 +14,7 @@ from nodelaunch.control import events as on
 from nodelaunch.control import snapshottexts as say
 from nodelaunch.control.attempt import Attempt
 from nodelaunch.control.badnodes import BadNodes, count_against_node, judge_nodes
+from nodelaunch.control.cachemessages import CacheOffer, CacheOffers
 from nodelaunch.control.causes import Cause, status_for
 from nodelaunch.control.jobrecord import JobRecord
 from nodelaunch.control.membership import Membership
@@ -39,6 +40,7 @@ from nodelaunch.spec.rendezvous import Rendezvous
 from nodelaunch.wording import name_hosts
 
 _WARN_OF_SILENCE_AFTER = 10.0
+_BEATS_OF_DOUBT = 1.5  # A member that is silent for longer has missed two.
 _STATUS_EVERY = 10.0  # Seconds between updates of --metrics_file.
 _NEW_JOB = Summary()
 
@@ -91,6 +93,7 @@ class Coordinator:
         self._unstarted: dict[str, do.Start] = {}  # Resent until the agent reports on the attempt.
         self._waiting_to_leave: set[str] = set()  # The agents that have reported WantsToLeave.
         self._told_to_leave: set[str] = set()  # Those that were sent MayLeave since the last tick.
+        self._cache_offers: dict[int, tuple[str, CacheOffer]] = {}  # By slot, each with its agent.
         self._last_cause, self._setback = summary.last_cause, summary.setback
         self._status_due, self._why_same_nodes = 0.0, ""
 
@@ -429,6 +432,8 @@ class Coordinator:
                 self._snapshots.on_replicated(agent, event, self._now)
             case Written():
                 self._snapshots.on_written(agent, event)
+            case CacheOffer(slot):
+                self._cache_offers[slot] = agent, event
             case WantsToLeave():
                 self._waiting_to_leave.add(agent)
             case on.Ready() | on.Unfit() | on.Started() | on.Stopping() | on.Stopped():
@@ -634,6 +639,8 @@ class Coordinator:
             self._send(start, agent)
         for command in self._snapshots.repeated:
             self._send(command)
+        if offers := tuple(o for a, o in self._cache_offers.values() if membership.is_live(a)):
+            self._send(CacheOffers(offers))
         self._send_repeated()
         # The heartbeat goes last. Otherwise an agent could learn the number of a new attempt
         # before it has the Prepare with the last one's cause.
@@ -677,7 +684,13 @@ class Coordinator:
             waiting_for=waiting_for,
             lost=self._membership.lost_node_ranks(),
             is_replaceable=self._leases.is_replaceable,
+            is_in_doubt=self._leases.is_replaceable and self._is_a_member_silent(),
         )
+
+    def _is_a_member_silent(self) -> bool:
+        silence, limit = self._membership.silence, _BEATS_OF_DOUBT * self._rendezvous.beat
+        running = self._attempt.running if self._attempt else ()
+        return any(silence[agent].seconds > limit for agent in running if agent in silence)
 
     def _shortage(self) -> str:
         """Which nodes the next attempt lacks, in words; empty if it has enough."""

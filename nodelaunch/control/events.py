@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from nodelaunch.control.cachemessages import CacheOffer
 from nodelaunch.control.causes import Cause
 from nodelaunch.control.evidence import Group, Progress, Stack, Symptom
 from nodelaunch.control.news import RankState, Request, Work
@@ -120,7 +121,16 @@ State = Ready | Unfit | Started | Stopping | Stopped  # A newer one makes the ol
 ForWatchdog = Beat | StacksReply | SlownessReply
 OfSnapshots = Offered | Saved | Replicated | Written | WantsToLeave
 AgentEvent = (
-    Joined | State | Leaving | Exited | Warned | ForWatchdog | OfSnapshots | Asked | RanksReply
+    Joined
+    | State
+    | Leaving
+    | Exited
+    | Warned
+    | ForWatchdog
+    | OfSnapshots
+    | Asked
+    | RanksReply
+    | CacheOffer
 )
 
 

@@ -64,9 +64,13 @@ class JobRecord:
 
     def note_work(self, work: Work, now: float) -> None:
         """Merge one node's report into the attempt's: the earliest start, and the latest step."""
+        known, now = self.work, self._epoch + now
+        if work.restored is not None:
+            known = self.work = known._replace(
+                restored=max(known.restored or 0, now + work.restored)
+            )
         if not work.basis:
             return
-        known, now = self.work, self._epoch + now
         began, is_better = now + work.began, _BASES.index(work.basis) > _BASES.index(known.basis)
         if is_better or (work.basis == known.basis and began < known.began):
             known = known._replace(basis=work.basis, began=began, first_step=work.first_step)

@@ -21,6 +21,7 @@ class Work(NamedTuple):
     first_step: int | None = None
     step: int | None = None
     stepped: float = 0.0  # When a rank reached `step`.
+    restored: float | None = None  # When the last rank had its snapshot back.
 
 
 class JobEvent(NamedTuple):

@@ -153,7 +153,8 @@ class Slots:
             saver.last = saver.before_last
             if end.is_nonfinite:
                 self._report(nonfinite=max(self._saved.nonfinite, snapshot.copy.step))
-            self.skip(end.local_rank, end.problem)
+            if not end.has_raised:
+                self.skip(end.local_rank, end.problem)
         else:
             saver.finished, saver.cost = snapshot.copy, end.cost
             if all(each.finished == snapshot.copy for each in self._savers):

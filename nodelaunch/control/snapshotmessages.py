@@ -330,6 +330,7 @@ class End(NamedTuple):
     problem: str = ""
     cost: Cost = Cost()
     is_nonfinite: bool = False
+    has_raised: bool = False  # The script gets the error, which is mostly that a peer has died.
 
 
 class Unchecked(NamedTuple):
@@ -351,6 +352,19 @@ class Collected(NamedTuple):
 
 class Hello(NamedTuple):
     python: str  # The rank's interpreter, which is known to have torch.
+
+
+class Restored(NamedTuple):
+    """A rank's load is over. For the report, as is the next."""
+
+    local_rank: int
+
+
+class FirstStep(NamedTuple):
+    """A rank's first call of `State.save`, which may save nothing."""
+
+    local_rank: int
+    step: int
 
 
 class Skipped(NamedTuple):

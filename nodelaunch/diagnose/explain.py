@@ -105,8 +105,8 @@ def _about_sigkill(rank: RankEnd, evidence: FailureContext) -> str:
         )
     if after.oom_kills == before.oom_kills:
         return (
-            f"nodelaunch did not send it, and {after.counter} shows no kill for lack of host RAM. "
-            "Look for a user, the scheduler, or a daemon such as systemd-oomd."
+            "Neither nodelaunch nor the kernel's OOM killer sent it. Look for a user, the "
+            "scheduler, or a daemon such as systemd-oomd."
         )
     limit = f", and the cgroup's limit is {amount(after.limit)}" if after.limit else ""
     return (

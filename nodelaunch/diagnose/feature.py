@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,7 +14,8 @@ from nodelaunch.control.causes import Cause
 from nodelaunch.control.evidence import Stack, Symptom, describe_fault
 from nodelaunch.control.news import Work
 from nodelaunch.control.stacks import needs_records
-from nodelaunch.diagnose.hardware import Checkups, await_gpu_memory, check_health
+from nodelaunch.diagnose.gpumemory import GpuMemory
+from nodelaunch.diagnose.hardware import Checkups, check_health
 from nodelaunch.diagnose.progress import ProgressMeter
 from nodelaunch.spec.plan import Plan
 from nodelaunch.system.feature import Feature, NodeJob, RanksReplier, Reporter
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 _CHECKUP_WAIT = 2.0  # Seconds to wait for a checkup, so that the cause can name a hardware fault.
 _RECORDS_WAIT = 10.0
+_FRESH = 30.0  # Seconds for which a check that was made ahead holds.
+_NOT_CHECKED = (-math.inf, ("", ""))
 
 
 class Diagnosis(Feature):
@@ -32,6 +36,8 @@ class Diagnosis(Feature):
         self._job, self._runtime, self._report = job, runtime, report
         self.needs_beats = job.spec.samples_collectives
         self._checkups = Checkups(job, runtime)
+        self._gpu_memory = GpuMemory(job, runtime)
+        self._checked_ahead = _NOT_CHECKED  # When, and with what result.
         self._meter: ProgressMeter | None = None  # None while an attempt's ranks are starting.
         self._ended: Outcome | None = None  # The last attempt, until the node has been checked.
         self._stacks_query = -1  # The number of the last query for stacks, as queries are repeated.
@@ -43,18 +49,29 @@ class Diagnosis(Feature):
 
     def check_node(self, unless: Callable[[], object]) -> tuple[str, str]:
         """Returns the node's hardware fault and why its --health_check fails, or empty texts."""
-        job, runtime, spec = self._job, self._runtime, self._job.spec
+        (checked_at, result), self._checked_ahead = self._checked_ahead, _NOT_CHECKED
+        return result if time.monotonic() - checked_at < _FRESH else self._check(unless)
+
+    def check_ahead(self, unless: Callable[[], object]) -> None:
+        """For a spare that may be needed in a moment. The next `check_node` takes the result."""
+        if time.monotonic() - self._checked_ahead[0] >= _FRESH:
+            result = self._check(unless)
+            self._checked_ahead = time.monotonic(), result
+
+    def _check(self, unless: Callable[[], object]) -> tuple[str, str]:
+        job, runtime = self._job, self._runtime
         ended, self._ended = self._ended, None
+        if ended:
+            self._gpu_memory.begin(ended)
         # A failure has already begun a checkup.
         if not (ended and ended.cause and ended.cause.is_failure):
             self._checkups.begin()
         # Only where the coordinator has a choice of nodes is the result worth waiting for.
         patience = math.inf if job.rendezvous.assigns_ranks else 0
         fault = describe_fault(self._checkups.symptoms(unless, patience))
-        if ended and job.machine.gpus and spec.gpu_free_timeout and not self._checkups.is_stuck:
-            pids = [rank.pid for rank in ended.ranks]
-            await_gpu_memory(runtime, pids, job.machine.environ, spec.gpu_free_timeout, unless)
-        problem = None if unless() else check_health(spec, job.machine, runtime, unless)
+        if not self._checkups.is_stuck:
+            self._gpu_memory.await_free(unless)
+        problem = None if unless() else check_health(job.spec, job.machine, runtime, unless)
         return fault, problem or ""
 
     # While ranks run
@@ -115,6 +132,8 @@ class Diagnosis(Feature):
 
     def end_attempt(self, outcome: Outcome) -> None:
         self._ended = outcome
+        if outcome.cause and self._job.spec.recovers:  # Beside the checkup: both ask nvidia-smi.
+            self._gpu_memory.begin(outcome)
 
     def symptoms(self, unless: Callable[[], object]) -> tuple[Symptom, ...]:
         """From the checkup that `on_failure` has begun."""

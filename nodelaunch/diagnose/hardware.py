@@ -1,6 +1,5 @@
 """Whether a node is fit for the next attempt: checkups of its GPUs, the kernel's Xids, InfiniBand
-and disks, the user's --health_check, and the wait for the last attempt's GPU memory to be freed.
-A checkup blocks, so it runs in the background.
+and disks, and the user's --health_check. A checkup blocks, so it runs in the background.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.machine import Machine, find_gpu
 from nodelaunch.system.feature import NodeJob
 from nodelaunch.system.files import list_folder, read_text
-from nodelaunch.system.programs import NO_ANSWER, ProgramOutput, ask, which
+from nodelaunch.system.programs import ProgramOutput, ask, which
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import in_background, spawn
 from nodelaunch.system.tree import nameless_file
@@ -258,36 +257,3 @@ def check_health(
         said = last_words(output.read()).last_line
     how = describe_exit(codes[0]) if ended else f"did not end within {timeout:g} s"
     return f"the health check on {machine.host} {how}" + (f": {said}" if said else "")
-
-
-def await_gpu_memory(
-    runtime: Runtime,
-    pids: Collection[int],
-    environ: Mapping[str, str],
-    patience: float,
-    unless: Callable[[], object],
-) -> None:
-    """A process can be gone for seconds before its memory is, and new ranks would then run out."""
-    answers: list[Sequence[int] | None] = []
-    in_background(runtime.tree, lambda: _poll(pids, environ, patience), answers.append)
-    runtime.loop.run_until(lambda: answers or unless(), patience + 1)
-    if not unless() and answers != [()]:
-        why = f"pid {answers[0][0]} still holds some" if answers and answers[0] else "no answer"
-        runtime.console.warning(
-            f"GPU memory may not be free after {patience:g} s ({why}); going on"
-        )
-
-
-def _poll(pids: Collection[int], environ: Mapping[str, str], patience: float) -> list[int] | None:
-    """Those that still hold memory; None if nvidia-smi is stuck, as it is with a wedged driver."""
-    deadline = time.monotonic() + patience
-    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
-    while True:
-        answer = ask(query, environ, timeout=deadline + 0.5 - time.monotonic())
-        if answer.problem == NO_ANSWER:
-            return None
-        listed = {*list_folder("/sys/class/kfd/kfd/proc"), *answer.out.split()}
-        holders = [pid for pid in pids if str(pid) in listed]
-        if not holders or time.monotonic() >= deadline:
-            return holders
-        time.sleep(0.1)

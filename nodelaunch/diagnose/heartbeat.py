@@ -6,7 +6,7 @@ import os
 import time
 
 _LONGEST_ALLOWANCE = 1e9  # seconds; more would not fit the file
-_has_beaten = _has_allowance = False
+_has_beaten = _has_stepped = _has_allowance = False
 
 
 def heartbeat(step: int | None = None, allow: float = 0) -> None:
@@ -17,7 +17,7 @@ def heartbeat(step: int | None = None, allow: float = 0) -> None:
 
     It takes a few microseconds, never raises, and does nothing outside the launcher.
     """
-    global _has_beaten, _has_allowance
+    global _has_beaten, _has_stepped, _has_allowance
     if state := os.environ.get("NODELAUNCH_RANK_STATE"):
         try:
             number = int(-1 if step is None else step).to_bytes(8, "little", signed=True)
@@ -28,14 +28,16 @@ def heartbeat(step: int | None = None, allow: float = 0) -> None:
         except Exception:
             allowance = 0
         # The file holds the last beat's time and step, then the first's, then the end of the last
-        # allowance. -1 is no step.
+        # allowance. The first beat with a step replaces one without. -1 is no step.
         now = time.monotonic_ns()
         beat = now.to_bytes(8, "little") + number
         try:
             # Opened each time: no descriptor is left for a fork or a closerange() to trip over.
             fd = os.open(f"{state}.beat", os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(fd, beat[: 8 if step is None else 16] if _has_beaten else beat * 2)
+                is_first = not (_has_beaten if step is None else _has_stepped)
+                os.write(fd, beat * 2 if is_first else beat[: 8 if step is None else 16])
+                _has_stepped |= step is not None
                 if allowance or _has_allowance:
                     os.pwrite(fd, (now + allowance).to_bytes(8, "little"), 32)
                 _has_beaten, _has_allowance = True, bool(allowance)

@@ -80,6 +80,11 @@ class ProgressMeter:
 
     def work(self, stopped: Outcome | None = None) -> Work:
         """For ranks that have `stopped`, what they printed while they did is not counted."""
+        restored_at = max((rank.restored_at for rank in self.ranks), default=0)
+        work = self._progress_made(stopped)
+        return work._replace(restored=restored_at - time.monotonic()) if restored_at else work
+
+    def _progress_made(self, stopped: Outcome | None) -> Work:
         first_output = self._first_output()
         ranks, now, wall_time = self.ranks, time.monotonic(), time.time()
         marks = [mark for rank in ranks for mark in rank.beats()]
@@ -94,7 +99,8 @@ class ProgressMeter:
         if not marks:
             began = first_output - wall_time if first_output else moved - now
             return Work("output", began, moved - now) if moved else Work()
-        began, steps = min(mark.at for mark in marks), [m for m in marks if m.step is not None]
+        steps = [mark for mark in marks if mark.step is not None]
+        began = min(mark.at for mark in steps or marks)
         work = Work("step", began - now, (moved or began) - now)
         if not steps:
             return work

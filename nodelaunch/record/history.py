@@ -18,8 +18,8 @@ KINDS = {
     "unconfirmed": "work that a later attempt may have done again",
     "redone": "work that a later attempt did again",
     "detecting": "from the last progress until the failure was noticed",
-    "restarting": "from there until the next attempt's work began",
-    "starting": "until the first work began",
+    "restarting": "from there until the next attempt's first step, or other sign of work",
+    "starting": "until the first step, or other sign of work",
     "stopping": "after the last",
     "queued": "waiting for Slurm",
     "unknown": "of which no record tells",
@@ -46,8 +46,19 @@ class PastAttempt:
 
     @property
     def origin(self) -> tuple[float, int | None]:
-        """When its work began, and at which step."""
-        return self.resumed or (self.work.began or self.started, self.work.first_step)
+        """When its work began, and from which step. If it has steps, the work begins when the
+        first of them is done, as that one may have had to compile.
+        """
+        work = self.work
+        if not self.resumed:
+            return work.began or self.started, work.first_step
+        (asked, step), first, last = self.resumed, work.first_step, work.step
+        ready = max(asked, work.restored or 0)
+        if first is None or last is None or (first == last > step + 1):
+            return ready, step
+        # A script that saves only now and then has done some steps before the first that is seen.
+        step_time = (work.stepped - work.began) / max(last - first, 1)
+        return max(work.began - max(first - step - 1, 0) * step_time, ready), step
 
 
 @dataclass(slots=True)
@@ -114,9 +125,11 @@ def _cause(cause: Event | None) -> Event | None:
 
 
 def _work(fields: Event) -> Work:
-    work = Work(*(fields[name] for name in Work._fields))
+    work = Work(**{name: fields[name] for name in Work._fields if name != "restored"})
     first, last = (step if step is None else int(step) for step in (work.first_step, work.step))
-    return Work(work.basis, _time(work.began), _time(work.moved), first, last, _time(work.stepped))
+    restored = fields.get("restored") and _time(fields["restored"])  # Older records have none.
+    began, moved, stepped = map(_time, (work.began, work.moved, work.stepped))
+    return Work(str(work.basis), began, moved, first, last, stepped, restored or None)
 
 
 def _title(cause: Event) -> str:
@@ -306,10 +319,11 @@ def _mark_spans(history: History) -> None:
         is_known = is_last or (floor is not None and first is not None)
         if floor is not None and first is not None:
             last = first if work.step is None else work.step
-            if floor <= first:
+            done = first + bool(attempt.resumed)  # The step that it had reached at `began`.
+            if floor <= done:
                 kept = began
             elif floor <= last:
-                kept = began + (work.stepped - began) * (floor - first) / (last - first)
+                kept = began + (work.stepped - began) * (floor - done) / (last - done)
                 estimated += floor < last
         elif not is_last and work.basis:
             unknown += 1
@@ -336,6 +350,9 @@ def _doubts(history: History, estimated: int, unknown: int) -> Iterable[str]:
         yield f"what {counted(estimated, 'attempt')} lost is estimated, by the mean time of a step"
     bases = [a.work.basis for a in history.attempts if not a.resumed]
     if by_output := bases.count("output"):
-        yield f"{counted(by_output, 'attempt')} had no steps: work counts from the first output"
+        yield (
+            f"{counted(by_output, 'attempt')} had no steps: work counts from the first output, "
+            "which may be long before the first step"
+        )
     if silent := bases.count(""):
         yield f"{counted(silent, 'attempt')} had no recorded progress: work counts from the start"

@@ -138,10 +138,12 @@ def _describe_dropped(nodes: Sequence[Dropped]) -> str:
 def _describe_attempts(events: Sequence[JobEvent]) -> str:
     """By the same account of time as `nodelaunch report`."""
     from nodelaunch.record.history import fold  # A job with one attempt needs no report.
+    from nodelaunch.record.recoveries import describe_end, find_recoveries
 
     history = fold(map(job_event_fields, events))
     lost = history.seconds["detecting"] + history.seconds["restarting"]
-    lines = [f"{len(history.attempts)} attempts, with {lost:.2f} s spent detecting and restarting:"]
+    spent = f"{lost:.2f} s spent detecting and restarting, {describe_end(find_recoveries(history))}"
+    lines = [f"{len(history.attempts)} attempts, with {spent}:"]
     for attempt in history.attempts:
         line = f"  attempt {attempt.number} ran {duration(attempt.ended - attempt.started)}"
         if attempt.resumed and attempt.resumed[1]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import html
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 
 from nodelaunch.record import report as summary
 from nodelaunch.record.history import KINDS, History
+from nodelaunch.record.recoveries import PHASES, describe_end, find_recoveries
 from nodelaunch.wording import clock, counted, duration, name_hosts
 
 _MOST_ROWS = 24
+_MOST_TICKS = 8
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -31,6 +35,7 @@ def render_page(history: History) -> str:
     sections = {
         "Where the time went": list(_chart(history)),
         "Timeline": list(_timeline(history)),
+        "Recoveries": list(_recoveries(history)),
         "Causes": list(_causes(history)),
         "Nodes and warnings": _table(
             (clock(event["time"]), event["summary"].partition("\n")[0])
@@ -105,8 +110,7 @@ def _timeline(history: History) -> Iterator[_Markup]:
         blamed = [piece("mark", when, when, text, attempt) for when, text, attempt in marks]
         label = counted(len(hosts), "node") if hosts[2:] else name_hosts(hosts)
         yield row(label, [*ran, *blamed], counted(len(marks), "event") if marks else "")
-    ticks = (_tag("span", duration(wall * n / 4) if n else "0") for n in range(5))
-    yield _tag("div", _tag("span"), _tag("div", *ticks, class_="axis quiet"), class_="row")
+    yield _axis(wall)
     rest = sum(len(hosts) for hosts, _, _ in groups[_MOST_ROWS:])
     legend = "Red is a failure that began on that node, or its loss or drop. Click for the cause."
     yield _tag(
@@ -115,6 +119,53 @@ def _timeline(history: History) -> Iterator[_Markup]:
         f" {counted(rest, 'node')} with fewer are left out." if rest else "",
         class_="quiet",
     )
+
+
+def _axis(length: float) -> _Markup:
+    """With ticks at round numbers, in the largest unit that gives several."""
+    unit, size = next((unit for unit in _UNITS if length >= 3 * unit[1]), _UNITS[-1])
+    steps = (digit * 10.0**power for power in itertools.count(-2) for digit in (1, 2, 5))
+    step = next(step for step in steps if length / size / step <= _MOST_TICKS)
+    ticks = (
+        _tag(
+            "span",
+            f"{n * step:g} {unit}" if n else "0",
+            style=f"left:{n * step * size / length:.3%}",
+        )
+        for n in range(int(length / size / step) + 1)
+    )
+    return _tag("div", _tag("span"), _tag("div", *ticks, class_="axis quiet"), class_="row")
+
+
+def _recoveries(history: History) -> Iterator[_Markup]:
+    recoveries = find_recoveries(history)
+    shown = recoveries[-_MOST_ROWS:]
+    if not (longest := max((recovery.total for recovery in shown), default=0)):
+        return
+    keys = (
+        _tag("span", _tag("b", class_=phase), summary.name_phase(phase), title=meaning)
+        for phase, meaning in PHASES.items()
+    )
+    yield _tag("p", *keys, class_="legend")
+    for recovery in shown:
+        bars = (
+            _tag(
+                "i",
+                class_=phase,
+                style=f"width:{seconds / longest:.3%}",
+                title=f"{summary.name_phase(phase)}: {duration(seconds)}",
+            )
+            for phase, seconds in recovery.seconds.items()
+            if seconds
+        )
+        label, lane = (
+            _tag("span", f"attempt {recovery.attempt}"),
+            _tag("div", *bars, class_="lane stack"),
+        )
+        yield _tag("div", label, lane, _tag("span", duration(recovery.total)), class_="row")
+    yield _axis(longest)
+    rest = f" The first {len(recoveries) - len(shown)} are left out." if recoveries != shown else ""
+    yield _tag("p", f"From the last progress {describe_end(shown)}.", rest, class_="quiet")
 
 
 _Runs = tuple[tuple[int, int], ...]  # Runs of attempts, each as its first and last number.

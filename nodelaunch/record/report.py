@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nodelaunch.record.formats import VERSION, Fields
 from nodelaunch.record.history import KINDS, Event, History, PastAttempt
+from nodelaunch.record.recoveries import PHASES, describe_end, find_recoveries
 from nodelaunch.wording import clock, counted, duration, format_ranges, name_hosts, printable, table
 
 
@@ -19,6 +20,7 @@ def as_json(history: History) -> Fields:
         "requeues": history.requeues,
         "saves_skipped": history.saves_skipped,
         "attempts": [_attempt_fields(attempt) for attempt in history.attempts],
+        "recoveries": [recovery._asdict() for recovery in find_recoveries(history)],
         "causes": [
             {"summary": title, "count": len(attempts), "attempts": [a.attempt for a in attempts]}
             for title, attempts in history.causes()
@@ -46,10 +48,18 @@ def as_text(history: History) -> str:
         for a in history.attempts
     ]
     causes = [(f"{len(each)} x", title, where(each)) for title, each in history.causes()]
+    recoveries = find_recoveries(history)
+    phases = [
+        (r.attempt, *("-" if s is None else duration(s) for s in (*r.seconds.values(), r.total)))
+        for r in recoveries
+    ]
     sections = {
         "time": table(shares),
         "attempts": table(
             [("", "started", "ran", "steps", "nodes", "end"), *attempts] if attempts else []
+        ),
+        f"recoveries, {describe_end(recoveries)}": table(
+            [("", *map(name_phase, PHASES), "in all"), *phases] if phases else []
         ),
         "causes": table(causes),
         "nodes": _dated(history.nodes),
@@ -93,6 +103,10 @@ def facts(history: History) -> list[str]:
     ]
     code = ", then ".join(commits) or "no commit is known"
     return [*lines, "; ".join([code, *history.versions])]
+
+
+def name_phase(phase: str) -> str:
+    return phase.replace("_", " ")
 
 
 def steps(attempt: PastAttempt) -> str:

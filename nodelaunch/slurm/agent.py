@@ -58,6 +58,7 @@ def describe_starter(spec: Spec, environ: Mapping[str, str]) -> Starter:
         job_id=id,
         nodes=nodes,
         elections_folder=f"{results}/rendezvous/{step}" if results else "",
+        cache_folder=f"{results}/compile-caches" if results else "",
         # A requeue is the same job, since a lost node may keep its lock on a network file system.
         snapshot_lock=f"slurm {id}",
         owns_job_folder=not is_role,

@@ -99,8 +99,7 @@ class Client:
             setup = time.monotonic() - began
             buffer.write(packed)
         except BaseException:
-            problem = f"the save of step {begin.step} has raised an error on rank {self.rank}"
-            self.tell(m.End(self.local_rank, problem))
+            self.tell(m.End(self.local_rank, "it has raised an error", has_raised=True))
             raise
         return m.Cost(setup=setup, size=packed.size), packed.weights
 

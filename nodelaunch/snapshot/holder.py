@@ -178,6 +178,12 @@ class SnapshotHolder:
                     self._unchecked.pop(local_rank, None)
                     self._note_progress(local_rank)
                     self._slots.on_end(request)
+                case m.Restored(local_rank):
+                    for rank in self._ranks:
+                        if rank.plan.local_rank == local_rank:
+                            rank.note_restored()
+                case m.FirstStep(local_rank, step):
+                    self._note_progress(local_rank, step)
                 case m.Skipped(local_rank, why):
                     self._slots.skip(local_rank, why)
                 case m.Caution(text):

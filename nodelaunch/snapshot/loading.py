@@ -41,6 +41,7 @@ def load_plain(client: Client, weights_only: bool) -> tuple[int, Any] | None:
             "start afresh with another --snapshot_dir"
         )
     client.named_weights.loaded = loaded.buffer
+    client.tell(m.Restored(client.local_rank))
     return step, state
 
 

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store, TCPStore
 
-from nodelaunch.spec.machine import is_loopback
-from nodelaunch.system.network import own_address, resolve
+from nodelaunch.system.network import address_towards
 
 # For a peer to connect, and for each piece. A transfer that moves at all is never given up.
 _TIMEOUT = timedelta(seconds=120)
@@ -39,8 +38,8 @@ class Peers:
         options._timeout, options._threads = _TIMEOUT, 1
         if names := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=names.split(",")[0])]
-        else:
-            options._devices = [gloo.create_device(hostname=_address_towards(master))]
+        else:  # Gloo's own choice is whatever the host's name resolves to, often loopback.
+            options._devices = [gloo.create_device(hostname=address_towards(master))]
         self._group = gloo(PrefixStore(name, store), rank, size, options)
 
     def send(self, peer: int, tensor: torch.Tensor) -> list[Any]:
@@ -77,12 +76,6 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     if not tensor.numel():
         return ()
     return tuple(tensor.view(-1).view(torch.uint8).split(_PIECE))  # type: ignore[no-untyped-call]
-
-
-def _address_towards(master: str) -> str:
-    """Gloo's own choice is whatever the host's name resolves to, which is often loopback."""
-    address = next(iter(resolve(master)), master)
-    return own_address(address, may_be_here=master == "localhost" or is_loopback(master))
 
 
 def describe_error(error: Exception) -> str:

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from nodelaunch.control.snapshotmessages import Begin, Pace
+from nodelaunch.control.snapshotmessages import Begin, FirstStep, Pace, Restored
 from nodelaunch.snapshot.buffer import Buffer
 from nodelaunch.snapshot.client import Client
 from nodelaunch.snapshot.connecting import checked_step, connect
@@ -54,6 +54,7 @@ class State:
         else:
             self._unchecked = self._objects.nonfinite_weights()
         self._go_on_from(client, loaded)
+        client.tell(Restored(client.local_rank))
         return max(copy.step, 0)
 
     def _restore_from(self, client: Client, loaded: Loaded, weights_only: bool) -> None:
@@ -72,6 +73,8 @@ class State:
         step = checked_step(step)
         if not (client := connect()):
             return False
+        if client.flags.step(client.local_rank) < 0:
+            client.tell(FirstStep(client.local_rank, step))
         client.flags.set_step(client.local_rank, step)
         _deferred_signals(client).check()
         is_due = force or step >= self._due

@@ -34,6 +34,7 @@ class Starter(NamedTuple):
     # If the starter itself hosts the coordinator: the silence after which it takes a node for lost.
     lost_timeout: float | None = None
     elections_folder: str = ""  # A shared folder in which the agents elect their coordinator.
+    cache_folder: str = ""  # A shared folder in which compile caches outlive a requeue.
     snapshot_lock: str = ""  # The name under which all of the job's nodes lock --snapshot_dir.
     owns_job_folder: bool = True  # False if the job folder's record and requests are another's.
     # Which agents tell the user how the job goes. Where all write to one log, only one should.

@@ -68,6 +68,12 @@ def own_address(endpoint: str, may_be_here: bool) -> str:
     )
 
 
+def address_towards(master: str) -> str:
+    """The one at which the job's other nodes reach this one. This can block."""
+    address = next(iter(resolve(master)), master)
+    return own_address(address, may_be_here=master == "localhost" or is_loopback(master))
+
+
 @functools.cache
 def own_name_addresses() -> list[str]:
     return resolve(socket.gethostname())

@@ -37,6 +37,7 @@ class Rank:
         self.end: RankEnd | None = None
         self.sent: set[int] = set()  # the signals that we sent to stop it
         self.saved_at = 0.0  # When the rank last saved a snapshot.
+        self.restored_at = 0.0  # When its first load of one was over.
         self._waited_for_disk_at = 0.0
         self.saves: list[Mark] = []  # Its first and its latest save.
 
@@ -95,7 +96,7 @@ class Rank:
         return [Mark(at / 1e9, None if number < 0 else number) for at, number in pairs]
 
     def _read_beats(self) -> Sequence[int]:
-        """As nodelaunch/beats.py writes them."""
+        """As diagnose/heartbeat.py writes them."""
         data = b""
         with contextlib.suppress(OSError), open(f"{self.plan.state_file}.beat", "rb") as file:
             data = file.read(40)
@@ -109,6 +110,9 @@ class Rank:
         self.saved_at = time.monotonic()
         if step is not None:
             self.saves = [*self.saves[:1], Mark(self.saved_at, step)]
+
+    def note_restored(self) -> None:
+        self.restored_at = self.restored_at or time.monotonic()
 
     def note_wait_for_disk(self) -> None:
         self._waited_for_disk_at = time.monotonic()

@@ -18,7 +18,10 @@ from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.spawn import Stdio, spawn
 from nodelaunch.system.terminal import open_pty, size_of
 
-_OF_AN_ATTEMPT = ("imports", "ask", "answer", "records", "final", "sample", "beat", "exit")
+_OF_AN_ATTEMPT = (
+    *("imports", "compiles", "beat", "exit"),
+    *("ask", "answer", "records", "final", "sample"),
+)
 
 
 def with_hook(environ: Mapping[str, str], *settings: str) -> dict[str, str]:

@@ -22,6 +22,7 @@ from nodelaunch.worker.settings import may_seed, read_settings, variables_set_in
 _LARGEST_SOURCE = 1 << 20
 _MOST_FILES = 200
 _MEDDLING = {"putenv", "load_dotenv", "chdir", "setattr", "set_default_dtype"}
+_OF_THE_COMPILER = ("torch._dynamo", "torch._inductor.compile_fx", "torch._inductor.codegen.cpp")
 
 Step = dict[str, Any]
 
@@ -76,12 +77,14 @@ def named_steps(plan: RankPlan, modules: Sequence[str]) -> list[Step]:
     return [_Guess(plan).step(module) | {"is_named": True} for module in modules]
 
 
-def guess_steps(plan: RankPlan) -> list[Step]:
+def guess_steps(plan: RankPlan, with_compiler: bool) -> list[Step]:
     """The libraries that the script and its modules import at their top level."""
     guess, steps = _Guess(plan), []
     with contextlib.suppress(_Unforeseeable):
         for step in guess.read_program():
             steps.append(step)
+        if with_compiler:
+            steps += guess.late_steps(_OF_THE_COMPILER)
     return steps
 
 
@@ -112,6 +115,12 @@ class _Guess:
             "memory": 0,
             "obstacle": "",
         }
+
+    def late_steps(self, modules: Sequence[str]) -> list[Step]:
+        """For modules that are imported while the script runs, when any function may have run."""
+        self._unsure.update(*self._set_by.values())
+        self._is_seeded = True
+        return list(map(self.step, modules))
 
     def read_program(self) -> Iterator[Step]:
         if self._is_module:

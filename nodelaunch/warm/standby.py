@@ -82,6 +82,7 @@ class Standby:
         self.process: Process | None = None
         self.code: int | None = None  # Its exit code, once it has ended.
         self.steps: Sequence[Step] | None = None  # What it has been told to import.
+        self.compiled: set[str] = set()
         self.is_ready = False  # it has imported them all
         self.is_rank = False  # it has taken its rank
         self.has_left = False  # True if it has exited because an import could not be undone.
@@ -105,13 +106,19 @@ class Standby:
         self.process = self._runtime.tree.adopt(pid, on_exit, is_helper=True)
 
     def order(
-        self, steps: Sequence[Step], unknown: Collection[str], left_out: Collection[str]
+        self,
+        steps: Sequence[Step],
+        unknown: Collection[str],
+        left_out: Collection[str],
+        compiled: Collection[str],
     ) -> None:
-        """Have it import these, but not what is `left_out` or reads an `unknown` variable."""
-        self.steps, self.is_ready = steps, False
+        """Have it import these, but not what is `left_out` or reads an `unknown` variable. It
+        then probes the compilers for the kinds of code that its rank has `compiled`.
+        """
+        self.steps, self.compiled, self.is_ready = steps, set(compiled), False
         self._orders += 1
         order = {"number": self._orders, "steps": list(steps), "unknown": list(unknown)}
-        self.line.send({**order, "left_out": list(left_out)})
+        self.line.send({**order, "left_out": list(left_out), "compiled": list(compiled)})
 
     def find_mismatch(self, plan: RankPlan) -> str:
         """Why it cannot become this rank; empty if it can."""

@@ -14,12 +14,13 @@ from nodelaunch.system.files import read_fields
 from nodelaunch.system.memory import Memory, read_headroom, read_memory
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.starting import why_ranks_start_cold
+from nodelaunch.warm.compilenotes import read_notes
 from nodelaunch.warm.imports import ImportLog, Step, guess_steps, named_steps, usable_steps
 from nodelaunch.warm.preload import Preload
 from nodelaunch.warm.standby import Standby
 from nodelaunch.warm.starts import ColdStarts
 from nodelaunch.wording import amount, counted, describe_exit, name_ranks
-from nodelaunch.worker.libraries import WITH_TORCH
+from nodelaunch.worker.compiling import CPP, INDUCTOR
 
 _INTERVAL = 0.5
 _IDLE_INTERVAL = 2.0
@@ -46,6 +47,7 @@ class Standbys(ColdStarts):
         self._logs: dict[int, ImportLog] = {}
         self._left_out: set[str] = set()  # the modules that standbys cannot import
         self._guessed: dict[int, list[Step]] = {}
+        self._compiled: set[str] = set()  # The kinds of code that the ranks compile.
         self._said: set[str] = set()
         self._given_up = 0  # the bytes that they held when memory was last short
         self._deaths, self._paused_until, self._is_announced = 0, 0.0, False
@@ -81,9 +83,10 @@ class Standbys(ColdStarts):
             return None
         return standby
 
-    def has_torch(self, standby: Standby) -> bool:
-        modules = [*_modules(standby.steps or ()), *(self._job.spec.preload or ())]
-        return any(module.partition(".")[0] in WITH_TORCH for module in modules)
+    def expect_compiling(self, kinds: Collection[str]) -> None:
+        if new := {INDUCTOR, CPP}.intersection(kinds) - self._compiled:
+            self._compiled |= new
+            self._guessed, self._is_announced = {}, False
 
     def tend(self, plan: Plan, ended: Collection[int], unless: Callable[[], object]) -> float:
         """Call it while the plan's ranks run, with the local ranks that have `ended`. Returns the
@@ -95,6 +98,7 @@ class Standbys(ColdStarts):
                 _IDLE_INTERVAL if self._job.spec.preload and self._job.spec.recovers else math.inf
             )
         self.catch_up()
+        self.expect_compiling([note.kind for note in read_notes(plan.ranks)])
         restarts = str(plan.attempt.restarts + 1)
         # A rank that is quiet may only be waiting for the others to finish their imports.
         is_quiet = all(log.is_quiet for n, log in self._logs.items() if n not in ended)
@@ -166,8 +170,12 @@ class Standbys(ColdStarts):
             # The standby has imported a module that its rank no longer does.
             if _modules(steps)[: len(ordered)] != _modules(ordered):
                 self._waiting.pop(local_rank).dismiss()
-            elif standby.steps is None or len(steps) > len(ordered):
-                standby.order(steps, unknown, self._left_out)
+            elif (
+                standby.steps is None
+                or len(steps) > len(ordered)
+                or standby.compiled != self._compiled
+            ):
+                standby.order(steps, unknown, self._left_out, self._compiled)
 
     def _choose(self, rank: RankPlan, learnt: list[Step]) -> list[Step]:
         if modules := self._job.spec.preload:
@@ -181,7 +189,7 @@ class Standbys(ColdStarts):
         if (log := self._logs.get(rank.local_rank)) and log.steps:  # from an earlier attempt
             return log.steps
         if rank.local_rank not in self._guessed:
-            self._guessed[rank.local_rank] = guess_steps(rank)
+            self._guessed[rank.local_rank] = guess_steps(rank, bool(self._compiled))
         return self._guessed[rank.local_rank]
 
     def _start(self, ranks: Sequence[RankPlan], unless: Callable[[], object]) -> None:

@@ -36,8 +36,8 @@ class ColdStarts:
     def take(self, rank: RankPlan) -> Standby | None:
         return None
 
-    def has_torch(self, standby: Standby) -> bool:
-        return False
+    def expect_compiling(self, kinds: Collection[str]) -> None:
+        """The job's ranks compile such code, as worker/compiling.py names it."""
 
     def tend(self, plan: Plan, ended: Collection[int], unless: Callable[[], object]) -> float:
         return math.inf

@@ -11,6 +11,7 @@ import os
 import sys
 
 from . import process
+from .compiling import probe_compiler
 from .libraries import is_installed, is_native
 from .settings import read_settings
 from .watching import ALL, contents, keeps_environment, watch_loads, watch_variables
@@ -43,10 +44,9 @@ class EarlyImports:
         self,
         on_obstacle: Callable[[list[str], str], object],
         leave: Callable[[], NoReturn],
-        pause: Callable[[], object],
     ) -> None:
         """`on_obstacle` gets the modules that must be left out, and why, if that is news."""
-        self._on_obstacle, self._leave, self._pause = on_obstacle, leave, pause
+        self._on_obstacle, self._leave = on_obstacle, leave
         self.steps: list[Step] = []
         self.is_spoilt = False  # True once an import was broken off, which cannot be undone.
         self._left_out: set[str] = set()
@@ -75,6 +75,10 @@ class EarlyImports:
                     self._import(part)
         for undo in undoings:
             undo()
+
+    def probe_compiler(self, kinds: Collection[str]) -> None:
+        for _ in _as_in_the_script(self.steps[-1]) if kinds and self.steps else ():
+            probe_compiler(kinds)
 
     def find_stale(self, moved: Collection[str]) -> str:
         """Why the script's own imports would now give something else; empty if they would not.
@@ -150,7 +154,6 @@ class EarlyImports:
         self._loading.append(spec.name)
         try:
             self._check_module(spec)
-            self._pause()
             module = load(spec)
             self._loaded.append(spec.name)
             self._check_gpu_so_far()

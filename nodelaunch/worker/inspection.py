@@ -7,6 +7,7 @@ import faulthandler
 import os
 import sys
 
+from .compiling import CompileNotes
 from .patching import when_imported
 
 TYPE_CHECKING = False
@@ -39,6 +40,7 @@ class Inspection:
             "multiprocessing.spawn": self._follow_spawns,
             "multiprocessing.util": _shield_helpers,
             "torch.distributed.distributed_c10d": self._await_process_group,
+            **CompileNotes(state_file).patches,
         }
 
     def open_in_rank(self) -> None:

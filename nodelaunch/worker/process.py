@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import sys
@@ -94,6 +95,14 @@ def remove_temporary_folders() -> None:
     """As at a normal exit, but without the atexit handlers, which belong to a rank."""
     if weakref := sys.modules.get("weakref"):
         weakref.finalize._exitfunc()
+
+
+def set_imports_aside() -> None:
+    """Keeps what exists now out of garbage collections, which it makes take half a second each."""
+    gc.freeze()
+    # The script's globals are among those objects, and its open files are flushed only if they are
+    # collected in the end.
+    atexit.register(gc.unfreeze)
 
 
 class RareCollections:

@@ -13,6 +13,8 @@ import sys
 from . import process
 from .earlyimports import EarlyImports
 from .importlog import ImportLogger
+from .patching import when_imported
+from .storewait import await_store_first
 from .yielding import Yielding
 
 TYPE_CHECKING = False
@@ -27,7 +29,7 @@ class Standby:
     def __init__(self, line: Line) -> None:
         self._line, self._yielding = line, Yielding()
         self._environ = dict(os.environ)
-        self._imports = EarlyImports(self._tell_of_obstacle, self._leave, self._pause)
+        self._imports = EarlyImports(self._tell_of_obstacle, self._leave)
 
     def run(self, record: bool) -> None:
         """Returns only as a rank."""
@@ -35,12 +37,13 @@ class Standby:
         steps: list[Step] = []
         while True:
             while steps and not self._line.has_message():
-                self._yielding.begin_slice()
                 with process.RareCollections():
                     self._imports.take(steps.pop(0), order["unknown"], order["left_out"])
             if order and not steps:
                 if self._imports.is_spoilt:
                     self._leave()
+                if not self._line.has_message():
+                    self._imports.probe_compiler(order["compiled"])
                 self._line.send(ready=order["number"])
             order, fds = self._line.receive()
             if not order:
@@ -67,13 +70,10 @@ class Standby:
         process.take_stdio(stdio)
         process.set_variables(moved)
         self._imports.take_rank(int(env["RANK"]))
+        process.set_imports_aside()
+        when_imported({"torch.distributed.rendezvous": await_store_first})
         if record:
             ImportLogger().start(self._imports.steps)
-
-    def _pause(self) -> None:
-        if (pause := self._yielding.pause_due()) is not None:
-            self._line.has_message(pause)  # a promotion ends this pause, and prevents any other
-            self._yielding.begin_slice()
 
     def _tell_of_obstacle(self, modules: list[str], why: str) -> None:
         self._line.send(left_out=modules, why=why)

@@ -106,7 +106,7 @@ def test_chained_error_is_shown_from_its_root(box):
 
 def test_sigkill_from_elsewhere_is_not_put_down_to_memory(box):
     report = failure(box, "os.kill(os.getpid(), signal.SIGKILL)").report
-    assert "nodelaunch did not send it" in report and "shows no kill for lack of host RAM" in report
+    assert "Neither nodelaunch nor the kernel's OOM killer sent it" in report
 
 
 def test_real_oom_kill_is_named_with_its_counter(box):

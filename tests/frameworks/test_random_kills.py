@@ -29,7 +29,7 @@ SCRIPTS = {
 
 
 def steps_in(job):
-    return len(re.findall(r"(?m)trains \d+|\{'loss'", job.out))
+    return job.out.count("trains ") + job.out.count("{'loss'") // 2  # Each host prints the loss.
 
 
 def outcome(job, folder):
@@ -58,7 +58,7 @@ def test_random_kills_change_no_bit(box, own_cluster, name):
     expected = outcome(calm, box.path / "calm")
 
     flags = ["--host=node[1-3]", "--nnodes=2", "--nproc=1", "--auto_snapshot", "--max_restarts=99"]
-    flags += ["--snapshot_overhead=50", "--restart_backoff=0", "--no_standby", "--log_level=debug"]
+    flags += ["--snapshot_overhead=100", "--restart_backoff=0", "--no_standby", "--log_level=debug"]
     flags += [f"--env={n}={v}" for n, v in (env | {"HF_HUB_OFFLINE": "1"}).items()]
     via = own_cluster.on("login")
     job = box.start("run", *flags, preload, *SCRIPTS[name], via=via, cwd=box.path / "killed")

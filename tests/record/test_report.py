@@ -1,17 +1,19 @@
 """The report accounts for a job's time, says what it does not know, and opens old records."""
 
 import json
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from nodelaunch.control.news import Work
-from nodelaunch.record.history import fold
+from nodelaunch.record.history import KINDS, fold
 from nodelaunch.record.page import render_page
+from nodelaunch.record.recoveries import PHASES
 from nodelaunch.record.report import as_json, as_text
 
-from harness import ROOT, assert_refused, need_program
+from harness import PEER_TORCH, ROOT, assert_refused, need_program, need_torch
 
 HOSTILE = '<img src=x onerror="document.title=1"></pre><script>document.title=1</script>\x1b[2J'
 
@@ -96,6 +98,48 @@ def test_real_hang_and_redone_steps_are_measured(box):
     assert report["seconds"]["redone"] == pytest.approx(first / 2, abs=0.5)
     assert report["seconds"]["detecting"] >= 2.9 and report["seconds"]["redone"] > 0.4
     assert [(a["first_step"], a["last_step"]) for a in report["attempts"]] == [(0, 10), (5, 10)]
+
+
+def test_recovery_counts_to_the_first_step_and_not_to_a_warning(box):
+    need_torch(PEER_TORCH)
+    source = """
+        print("UserWarning: something", file=sys.stderr)
+        import torch; from nodelaunch import snapshot
+        state = snapshot.State(weights=torch.ones(3))
+        first = state.restore() + 1
+        mark("restored", time.time()); time.sleep(2 * ATTEMPT); mark("stepped", time.time())
+        for step in range(first, first + 3): state.save(step, force=True)
+        sys.exit(not ATTEMPT)
+    """
+    job = box.launch(1, source, "--max_restarts=1", "--log_dir=L")
+    assert job.wait() == 0 and "restarting, up to the first step:" in job.err
+    report = json.loads(box.run("report", "L", "--json").out)
+    (recovery,) = report["recoveries"]
+    phases, compiling = (
+        recovery["seconds"],
+        float(box.read("stepped")) - float(box.read("restored")),
+    )
+    assert recovery["until"] == "step" and None not in phases.values()
+    assert list(phases) == ["detecting", "stopping", "starting", "restoring", "first_step"]
+    assert phases["first_step"] > compiling - 0.5
+    lost = report["seconds"]["detecting"] + report["seconds"]["restarting"]
+    assert sum(phases.values()) == pytest.approx(lost)
+
+
+def test_recovery_with_no_steps_is_labelled_for_what_it_is(box):
+    job = box.launch(1, "print('up'); sys.exit(not ATTEMPT)", "--max_restarts=1", "--log_dir=L")
+    assert job.wait() == 0 and "restarting, up to the first output:" in job.err
+    text = box.run("report", "L").out
+    assert "recoveries, up to the first output" in text and "before the first step" in text
+
+
+def test_page_has_round_ticks_and_a_colour_for_each_kind():
+    events = [event("start", 100), *attempt(0, 100, 150, 160), *attempt(1, 170, 243.4, 243.4)]
+    page = render_page(fold(events))
+    timeline = page[page.index("Timeline") : page.index("Recoveries")]
+    assert re.findall(r'%">([\d.]+) s<', timeline) == [str(n) for n in range(20, 141, 20)]
+    rules = dict(re.findall(r"(?m)^\.(\w+) { background: (.*); }", page))
+    assert len({rules[kind] for kind in {*KINDS, *PHASES}}) == len({*KINDS, *PHASES})
 
 
 def test_records_of_the_first_release_open(box):

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from nodelaunch.control.snapshotmessages import Caution
+from nodelaunch.control.snapshotmessages import Caution, Restored
 from nodelaunch.errors import SnapshotError
 from nodelaunch.snapshot.adapters import Checkpoint
 from nodelaunch.snapshot.auto import ranks
@@ -190,6 +190,7 @@ class Trainings(State):
         if self._may_save:
             self._offset = max(self._offset, self._reached - step)
         self._last_step = step
+        self._client.tell(Restored(self._client.local_rank))
 
     def after_step(self, step: int, is_last: bool = False) -> None:
         """Call it where a resumed trainer would go on exactly as this one will."""
