@@ -60,7 +60,8 @@ def test_what_no_record_tells_is_unknown():
     progress = event("progress", 160, work=Work("step", 101)._asdict())
     killed = [event("start", 100), attempt(0, 100, 0, 0)[0], progress, {}]
     history = fold([*killed, event("allocated", 500, requeues=1), *attempt(0, 500, 510, 510)])
-    assert spent(history)["unknown"] == 340 and spent(history)["training"] == 59 + 9
+    assert spent(history)["unknown"] == 340
+    assert (spent(history)["unconfirmed"], spent(history)["training"]) == (59, 9)
     assert "redone is not known" in history.notes[0] and "1 line" in history.notes[-1]
 
 

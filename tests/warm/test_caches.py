@@ -14,6 +14,7 @@ from nodelaunch.warm import cachefiles, cachehelper
 
 from cluster import Cluster
 from harness import PEER_TORCH, need_program, need_root, need_torch, until
+from standbys import events
 
 
 @pytest.fixture
@@ -114,31 +115,32 @@ def test_rank_that_is_killed_while_it_builds_leaves_no_lock_and_no_half_file(box
 
 
 @pytest.mark.slow
-def test_spare_runs_the_jobs_kernels_without_compiling_them(box, cluster):
+def test_spare_runs_the_jobs_kernels_without_compiling_them(box, cluster, tmp_path):
     need_torch(PEER_TORCH), need_program("g++")
     source = """
         import socket, torch
         from torch._dynamo.utils import counters
         result = torch.compile(lambda x: (x.sin() + 1).sum())(torch.zeros(64)).item()
-        print(socket.gethostname(), result, "hits", counters["inductor"]["fxgraph_cache_hit"])
+        print(result, "hits", counters["inductor"]["fxgraph_cache_hit"])
         ready(); ATTEMPT or socket.gethostname() != "node1" or idle()
     """
-    # The testbed's hosts share a disk, so each gets a folder of its own.
-    own_cache = "export TORCHINDUCTOR_CACHE_DIR=$PWD/cache-$(hostname)"
+    # The testbed's hosts share a disk, so each gets a folder of its own. Inductor cannot build
+    # in the box, whose name has quotes.
+    own_cache = f"export TORCHINDUCTOR_CACHE_DIR={tmp_path}/cache-$(hostname)"
     flags = ["--host=node1,node2", "--nnodes=1", "--nproc_per_node=1", "--max_restarts=1"]
     flags += ["--venv_script", box.write("own.sh", own_cache), "--log_dir=logs"]
     job = box.start("run", *flags, box.script(source), via=cluster.on("login"))
-    until(lambda: box.marked("ready0"), patience=400)
-    built = {path.name: path.read_bytes() for path in box.path.glob("cache-node1/*/*.so")}
+    until(lambda: box.marked("ready0") or not job.running, patience=250)
+    built = {path.name: path.read_bytes() for path in tmp_path.glob("cache-node1/*/*.so")}
 
     def arrived():
-        return {path.name: path.stat().st_mtime for path in box.path.glob("cache-node2/*/*.so")}
+        return {path.name: path.stat().st_mtime for path in tmp_path.glob("cache-node2/*/*.so")}
 
-    job.await_text("of the job's compile cache fetched")
-    until(lambda: arrived().keys() >= built.keys() and list(box.path.glob("cache-node2/fxgraph/*")))
+    until(lambda: arrived().keys() >= built.keys() and list(tmp_path.glob("cache-node2/fxgraph/*")))
     before = arrived()
+    assert until(lambda: events(box, "compile_cache"))[0]["files"]
     assert box.run("drain", "logs", "node1", via=cluster.on("login")).status == 0
-    assert job.wait() == 0 and job.out.splitlines() == ["node1 64.0 hits 0", "node2 64.0 hits 1"]
+    assert job.wait() == 0 and job.out == "node1: 64.0 hits 0\nnode2: 64.0 hits 1\n"
     assert built and all(arrived()[name] == before[name] for name in built)
 
 

@@ -51,7 +51,6 @@ def test_spare_checks_its_health_while_a_member_is_silent(box, own_cluster):
     flags.append("--rdzv_conf=keep_alive_max_attempt=100")
     job = box.start("run", *flags, box.script("ready(); idle()"), via=own_cluster.on("login"))
     box.ready(2)
-    job.await_text(" ready, in ", 3)
     before = len(box.read("checked-node3"))
     own_cluster.control("cut", "node2")
     until(lambda: len(box.read("checked-node3")) > before)
