@@ -207,9 +207,8 @@ class LocalAttempt:
                 break
             if self._unstarted:
                 self._start_ranks()
-            ended = {rank.plan.local_rank for rank in self.ranks if rank.end}
             self._runtime.loop.run_until(
-                has_work, self._standbys.tend(self._plan, ended, self._must_end)
+                has_work, self._standbys.tend(self._plan, self.ranks, self._must_end)
             )
 
     def _await_true_cause(self) -> None:

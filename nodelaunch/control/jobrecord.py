@@ -71,8 +71,8 @@ class JobRecord:
             )
         if not work.basis:
             return
-        began, is_better = now + work.began, _BASES.index(work.basis) > _BASES.index(known.basis)
-        if is_better or (work.basis == known.basis and began < known.began):
+        began = now + work.began
+        if (_how_telling(work), -began) > (_how_telling(known), -known.began):
             known = known._replace(basis=work.basis, began=began, first_step=work.first_step)
         if work.step is not None and (known.step is None or work.step > known.step):
             known = known._replace(step=work.step, stepped=now + work.stepped)
@@ -118,3 +118,8 @@ class JobRecord:
             out_of_time=out_of_time,
         )
         self.has_ended = True
+
+
+def _how_telling(work: Work) -> tuple[int, bool]:
+    """A heartbeat with no step may come long before the first step."""
+    return _BASES.index(work.basis), work.first_step is not None

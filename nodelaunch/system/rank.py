@@ -95,6 +95,9 @@ class Rank:
         pairs = ((first, first_step), (last, step)) if last else ()
         return [Mark(at / 1e9, None if number < 0 else number) for at, number in pairs]
 
+    def has_stepped(self) -> bool:
+        return any(mark.step is not None for mark in (*self.saves, *self.beats()))
+
     def _read_beats(self) -> Sequence[int]:
         """As diagnose/heartbeat.py writes them."""
         data = b""

@@ -12,6 +12,7 @@ from nodelaunch.spec.variables import OF_AN_ATTEMPT
 from nodelaunch.system.feature import NodeJob, Note
 from nodelaunch.system.files import read_fields
 from nodelaunch.system.memory import Memory, read_headroom, read_memory
+from nodelaunch.system.rank import Rank
 from nodelaunch.system.runtime import Runtime
 from nodelaunch.system.starting import why_ranks_start_cold
 from nodelaunch.warm.compilenotes import read_notes
@@ -25,6 +26,7 @@ from nodelaunch.worker.compiling import CPP, INDUCTOR
 _INTERVAL = 0.5
 _IDLE_INTERVAL = 2.0
 _LONGEST_PAUSE = 300.0
+_LONGEST_TRACING = 30.0  # For ranks whose steps cannot be seen.
 _INTERPRETER = 8 << 20  # bytes, before any import
 _MARGIN = 1.25  # Standbys start only with this much more memory, or they would soon be dropped.
 _COUNT = "TORCHELASTIC_RESTART_COUNT"
@@ -48,6 +50,7 @@ class Standbys(ColdStarts):
         self._left_out: set[str] = set()  # the modules that standbys cannot import
         self._guessed: dict[int, list[Step]] = {}
         self._compiled: set[str] = set()  # The kinds of code that the ranks compile.
+        self._traced_by = 0.0
         self._said: set[str] = set()
         self._given_up = 0  # the bytes that they held when memory was last short
         self._deaths, self._paused_until, self._is_announced = 0, 0.0, False
@@ -59,6 +62,7 @@ class Standbys(ColdStarts):
     def prepare(self, ranks: Sequence[RankPlan], unless: Callable[[], object]) -> None:
         """Before an attempt: keep the standbys that fit its ranks, and fork the rest if we can."""
         self._oom_kills, self._deaths, self._paused_until = 0, 0, 0.0
+        self._traced_by = time.monotonic() + _LONGEST_TRACING
         if self._was_spare:  # A spare only guessed the imports, so forget what it had to leave out.
             self._left_out, self._was_spare = set(), False
         self._oom_kills_before, self._is_announced = read_memory().oom_kills or 0, False
@@ -88,10 +92,8 @@ class Standbys(ColdStarts):
             self._compiled |= new
             self._guessed, self._is_announced = {}, False
 
-    def tend(self, plan: Plan, ended: Collection[int], unless: Callable[[], object]) -> float:
-        """Call it while the plan's ranks run, with the local ranks that have `ended`. Returns the
-        seconds until it is due again.
-        """
+    def tend(self, plan: Plan, ranks: Sequence[Rank], unless: Callable[[], object]) -> float:
+        """Call it while the plan's ranks run. Returns the seconds until it is due again."""
         self._preload.replace_dead()
         if not self.enabled:
             return (
@@ -101,17 +103,25 @@ class Standbys(ColdStarts):
         self.expect_compiling([note.kind for note in read_notes(plan.ranks)])
         restarts = str(plan.attempt.restarts + 1)
         # A rank that is quiet may only be waiting for the others to finish their imports.
+        ended = {rank.plan.local_rank for rank in ranks if rank.end}
         is_quiet = all(log.is_quiet for n, log in self._logs.items() if n not in ended)
+        may_start = is_quiet and not self._is_tracing_again(plan, ranks)
         expected = [
             _expect(rank, _UNKNOWN, {_COUNT: restarts})
             for rank in plan.ranks
-            if is_quiet or rank.local_rank in self._waiting
+            if may_start or rank.local_rank in self._waiting
         ]
         self._provide(expected, _UNKNOWN, lambda r: self._logs[r.local_rank].steps, unless)
         is_settled = len(self._waiting) == len(plan.ranks) and self._are_ready()
         if is_settled and not self._is_announced:
             self._announce()
         return _INTERVAL  # Even ready standbys are tended, to see in time that memory runs short.
+
+    def _is_tracing_again(self, plan: Plan, ranks: Sequence[Rank]) -> bool:
+        """After a restart, torch.compile keeps a core busy for each rank until the first step."""
+        if not (self._compiled and plan.attempt.number):
+            return False
+        return time.monotonic() < self._traced_by and not any(rank.has_stepped() for rank in ranks)
 
     def tend_as_spare(self) -> None:
         """Call it while this node waits for a place in the job."""

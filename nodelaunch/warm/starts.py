@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nodelaunch.spec.plan import Plan, RankPlan
 from nodelaunch.system.feature import NodeJob, Note
 from nodelaunch.system.memory import Memory
+from nodelaunch.system.rank import Rank
 from nodelaunch.system.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class ColdStarts:
     def expect_compiling(self, kinds: Collection[str]) -> None:
         """The job's ranks compile such code, as worker/compiling.py names it."""
 
-    def tend(self, plan: Plan, ended: Collection[int], unless: Callable[[], object]) -> float:
+    def tend(self, plan: Plan, ranks: Sequence[Rank], unless: Callable[[], object]) -> float:
         return math.inf
 
     def tend_as_spare(self) -> None:

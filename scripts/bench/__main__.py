@@ -28,6 +28,7 @@ SUITES = (
     "awkward",
     "watching",
     "recovery",
+    "failures",
     "restart",
     "preload",
     "snapshots",

@@ -105,7 +105,8 @@ def test_recovery_counts_to_the_first_step_and_not_to_a_warning(box):
     need_torch(PEER_TORCH)
     source = """
         print("UserWarning: something", file=sys.stderr)
-        import torch; from nodelaunch import snapshot
+        import torch; from nodelaunch import heartbeat, snapshot
+        heartbeat(allow=600)
         state = snapshot.State(weights=torch.ones(3))
         first = state.restore() + 1
         mark("restored", time.time()); time.sleep(2 * ATTEMPT); mark("stepped", time.time())
