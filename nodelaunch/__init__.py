@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from nodelaunch.jobs.api import find, stop, stop_all, submit, submit_array, wait
     from nodelaunch.jobs.states import Job
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Job",
     "LaunchError",

@@ -78,7 +78,7 @@ def slurm_cluster():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    excused = item.get_closest_marker("gpu") or item.get_closest_marker("shared_data")
+    excused = item.get_closest_marker("shared_data")
     if report.skipped and os.environ.get("CI") and not excused:
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure in CI: {report.longrepr[2]}"
