@@ -17,6 +17,15 @@ def is_due(rollback: Rollback, newest: Snapshot) -> bool:
     return bool(newest.copy) and (has_reason or rollback.failures >= rollback.limit)
 
 
+def overrules(rollback: Rollback, own_step: int) -> bool:
+    """Whether a rollback goes past the script's own checkpoint of that step, which may hold the
+    very fault that the job is leaving.
+    """
+    fault = rollback.fault
+    has_come_again = 0 <= fault.tried == fault.below
+    return rollback.requested >= 0 or 0 <= fault.below <= own_step or has_come_again
+
+
 def targets(rollback: Rollback, newest: Snapshot, older: Sequence[Snapshot]) -> list[Snapshot]:
     """Where a rollback that is due may go, best first. `older` is in that order too."""
     if rollback.requested >= 0:

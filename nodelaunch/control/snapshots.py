@@ -387,13 +387,15 @@ class SnapshotTracker:
     def _choose(self, offers: Sequence[m.Offered]) -> tuple[Choice, bool]:
         """The snapshot to load, and whether a rollback has chosen it."""
         history, floor = self._history, max(offer.newer_than for offer in offers)
-        snapshots = [each for each in candidates(offers, history.newest) if each.copy.step > floor]
+        everything = candidates(offers, history.newest)
+        snapshots = [each for each in everything if each.copy.step > floor]
         # A rollback must not lose the newest, unless --fail_on has shown that to be suspect.
         may_leave = not self._is_unwritten() or history.rollback.fault.below >= 0
         if rollback.is_due(history.rollback, history.newest) and may_leave:
-            others = on_other_branches(offers) if history.rollback.requested > floor else []
+            others = on_other_branches(offers) if history.rollback.requested >= 0 else []
+            usable = everything if rollback.overrules(history.rollback, floor) else snapshots
             older = choose(
-                offers, rollback.targets(history.rollback, history.newest, snapshots + others)
+                offers, rollback.targets(history.rollback, history.newest, usable + others)
             )
             if older.snapshot.copy and older.action not in ("refuse", "other_world"):
                 return older, True

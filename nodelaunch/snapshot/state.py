@@ -40,7 +40,7 @@ class State:
     @torch.inference_mode(False)
     def restore(self, newer_than: int = 0, *, weights_only: bool = True) -> int:
         """Put the newest snapshot into the objects, and return its step. If there is none that is
-        newer than that step, leave them alone and return 0.
+        newer than that step, leave them alone and return 0. A rollback overrules that step.
 
         What comes from disk is unpickled as by `torch.load`, with this `weights_only`.
         """

@@ -160,6 +160,21 @@ def test_restart_goes_to_a_step_and_can_return_to_the_one_that_it_left(box):
     box.launch(1, STEPS_ON_DEMAND, *flags).await_text("from 20\n")
 
 
+def test_restart_to_a_step_overrules_the_scripts_own_checkpoint(box):
+    source = """
+        from nodelaunch import snapshot
+        state = snapshot.State(notes=(notes := {"step": 50 * os.path.exists(MARKS + '/ready0')}))
+        if step := state.restore(newer_than=notes["step"]): print(step, notes); sys.exit()
+        for notes["step"] in (1, 2): state.save(notes["step"], force=True)
+        on(signal.SIGTERM, sys.exit); ready(); idle()
+    """
+    job = box.launch(1, source, "--max_restarts=1", "--snapshot_dir=d", "--log_dir=L", "--grace=2")
+    box.ready(1)
+    until(lambda: 1 in steps_on_disk(box))
+    assert box.run("restart", "L", "--step=1").status == 0
+    assert job.wait() == 0 and job.out == "1 {'step': 1}\n"
+
+
 def test_listing_shows_each_step_and_what_is_wrong_with_it(box):
     finished(box, 2, "sharded", 2)
     next(box.path.glob("d/step-000000002-*/rank-1-of-2.pt")).unlink()
