@@ -15,7 +15,7 @@ from nodelaunch.spec.commandflags import FLAGS
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.hostfile import parse_hostfile
 
-from harness import LAUNCHER, ROOT, free_port, need_torch, world_info
+from harness import LAUNCHER, PEER_TORCH, ROOT, free_port, need_torch, until, world_info
 from machines import write_sysroot
 
 PAGES = {page: page.read_text() for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
@@ -32,6 +32,9 @@ ON_THE_TESTBED = {
     "--node_rank=1": "--node_rank=$N",
     "=B64": "=$W",
 }
+# In an order in which one job can take them all.
+ABOUT_A_JOB = ["status", "logs", "stacks", "snapshots", "report", "restart", "signal", "drain"]
+ABOUT_A_JOB += ["stop", "clean"]
 
 
 def blocks(*languages):
@@ -52,6 +55,11 @@ def examples():
     return sorted({*lines, *re.findall(r"\| `(nodelaunch .*train.py)`", PAGES[ROOT / "README.md"])})
 
 
+def is_about_a_job(line):
+    """The guides call their job "lm", and its folder of snapshots "snapshots"."""
+    return line.split()[1] in ABOUT_A_JOB
+
+
 def for_the_testbed(text):
     for old, new in ON_THE_TESTBED.items():
         text = text.replace(old, new)
@@ -59,10 +67,11 @@ def for_the_testbed(text):
 
 
 @pytest.mark.xdist_group("slurm")
-@pytest.mark.parametrize("line", examples())
+@pytest.mark.parametrize("line", [line for line in examples() if not is_about_a_job(line)])
 def test_documented_command_runs(box, slurm_cluster, line):
     box.script("dump()")
-    box.write("hosts", "node1 slots=2\nnode2 slots=2\n")
+    box.write("hosts", "node1 slots=2\nnode2 slots=2\nnode3 slots=2\n")
+    shutil.copytree(ROOT / "tests/released/snapshots-2/replicated", box.path / "pretrained")
     line = line.replace("--multi_gpu", f"--multi_gpu --main_process_port {free_port()}")
     line = for_the_testbed(line).replace("nodelaunch", shlex.join(LAUNCHER), 1)
     env = {"W": world_info({"node1": [0], "node2": [0]}), "CUDA_VISIBLE_DEVICES": "0,1"}
@@ -79,7 +88,7 @@ def test_documented_command_runs(box, slurm_cluster, line):
         for n, host in enumerate(["node1", "node2"] if by_hand else ["login"])
     ]
     assert [job.wait() for job in jobs] == [0] * len(jobs)
-    if "submitted job" in jobs[0].out:
+    if "submitted job" in jobs[0].out or "--detach" in line:
         assert box.spawn([*slurm_cluster.on("login"), *LAUNCHER, "wait", ".*"]).wait() == 0
 
     seen = box.dumps()
@@ -90,6 +99,37 @@ def test_documented_command_runs(box, slurm_cluster, line):
         assert ("3e-4" in seen[0]["argv"]) == ("3e-4" in line)
     else:
         assert ('"ok": true' if "--json" in line else "the all-reduce works") in jobs[0].out
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("slurm")
+def test_documented_commands_watch_and_steer_a_job(box, slurm_cluster):
+    need_torch(PEER_TORCH)
+    source = """
+        import torch; from nodelaunch import snapshot
+        state = snapshot.State(weights=torch.ones(3))
+        for step in range(state.restore() + 1, 10**4): state.save(step); ready(); time.sleep(0.1)
+    """
+
+    def run(*words):
+        job = box.run(*words, via=slurm_cluster.on("login"))
+        assert job.status == 0, words
+        return job
+
+    flags = ["--nodes=2", "--spare_nodes=1", "--max_restarts=10", "--snapshot_dir=snapshots"]
+    run("submit", "--name=lm", "--nproc_per_node=1", *flags, box.script(source))
+    until(lambda: len(list(box.path.glob("snapshots/step-*1-*/*.pt"))) == 2)
+    until(lambda: "disk" in run("snapshots", "lm").out, pause=0.5)
+    lines = [shlex.split(line)[1:] for line in examples() if is_about_a_job(line)]
+    for words in sorted(lines, key=lambda words: ABOUT_A_JOB.index(words[0])):
+        if words[0] == "signal":  # Only ranks that have begun to save ignore it.
+            for mark in box.path.glob("marks/ready*"):
+                mark.unlink()
+            box.ready(2)
+        run(*words)
+    slurm_cluster.await_empty_queue()
+    assert {words[0] for words in lines} == set(ABOUT_A_JOB)
+    assert (box.path / "exported/.metadata").exists()
 
 
 @pytest.mark.xdist_group("slurm")
@@ -132,8 +172,15 @@ def test_first_job_goes_as_its_page_says(box):
 
 
 def test_documented_hostfile_is_read():
-    (text,) = (block for block in blocks("") if "slots=" in block)
-    assert [host.slots for host in parse_hostfile(text, "hosts")] == [8, 2, 8, *[None] * 16]
+    found = (parse_hostfile(block, "hosts") for block in blocks("") if "slots=" in block)
+    slots = [[host.slots for host in hosts] for hosts in found]
+    assert slots == [[1, 1, 1], [8, 2, 8, *[None] * 16]]
+
+
+def test_changelog_begins_with_this_version():
+    versions = re.findall(r"(?m)^## (.*)", PAGES[ROOT / "CHANGELOG.md"])
+    numbers = [tuple(map(int, version.split("."))) for version in versions]
+    assert versions[0] == nodelaunch.__version__ and numbers == sorted(set(numbers), reverse=True)
 
 
 def test_flag_reference_is_in_step_with_the_parser():
@@ -149,13 +196,17 @@ def test_flags_in_the_text_exist():
         assert set(re.findall(r"--[a-z]+_[a-z_]+", text)) <= ours | excused, page
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def test_links_lead_to_pages_and_headings():
     for page, text in PAGES.items():
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
             headings = re.findall(
                 "(?m)^#+ (.*)", (page.parent / (target or page)).read_text("latin-1")
             )
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], page
+            assert not anchor or anchor in map(anchor_of, headings), (page, anchor)
 
 
 def test_files_that_the_manual_names_exist():

@@ -222,11 +222,11 @@ class Restoration:
         change = f"step {self._copy.step} was saved by {before}, and is fitted to {now}"
         if self._buffer:
             change = f"step {self._copy.step} is fitted to another layout of the same {before}"
-        own = "given back by its number" if self._buffer else "left as the script has made them"
+        own = "restored by rank number" if self._buffer else "not restored"
         lowest = "on the rank with its number, or the lowest" if self._buffer else "on the lowest"
         loaders = [name for name in merged.values if kinds.get(name) == "loader"]
         notes = {
-            f"each rank's own, and {own}": [name for name in merged.own if name in kinds],
+            f"different on each rank, and so {own}": [name for name in merged.own if name in kinds],
             f"different on each rank, and now as {lowest}": [
                 describe(path) for path in merged.differing if path[0] in kinds
             ],

@@ -123,7 +123,7 @@ def test_what_is_a_ranks_own_comes_back_or_is_named(box):
     in_a_group(box, 2, source, "--snapshot_dir=d")
     assert sorted(box.run("--nproc=2", *words).out.splitlines()) == ["0 7 7 7", "1 8 8 7"]
     job = box.run("--nproc=1", *words)
-    assert job.out == "0 7 0 7\n" and "left as the script has made them: reader" in job.err
+    assert job.out == "0 7 0 7\n" and "and so not restored: reader" in job.err
     assert "now as on the lowest: model.1.running_mean" in job.err
 
 
