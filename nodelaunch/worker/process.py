@@ -100,9 +100,15 @@ def remove_temporary_folders() -> None:
 def set_imports_aside() -> None:
     """Keeps what exists now out of garbage collections, which it makes take half a second each."""
     gc.freeze()
-    # The script's globals are among those objects, and its open files are flushed only if they are
-    # collected in the end.
-    atexit.register(gc.unfreeze)
+    atexit.register(_take_imports_back, [])
+
+
+def _take_imports_back(marker: object) -> None:
+    """The script's globals are among the frozen objects, and its open files are flushed only if
+    they are collected in the end. A script that has frozen `marker` too has chosen otherwise.
+    """
+    if any(each is marker for each in gc.get_objects()):
+        gc.unfreeze()
 
 
 class RareCollections:

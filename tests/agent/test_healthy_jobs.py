@@ -24,7 +24,9 @@ LOOKS_AT_ITSELF = """
     def switches():
         ours = sys._current_frames().keys() - {threading.get_ident()}
         return [time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in ours]
-    time.sleep(0.5); before = switches(); time.sleep(0.5)
+    time.sleep(0.5); before = switches()
+    for _ in range(20):  # A sampler sleeps for at most 1.5 s.
+        if before and before == switches(): time.sleep(0.1)
     signal.raise_signal(signal.SIGPIPE)
     files = [os.readlink(fd) for fd in os.scandir("/proc/self/fd") if os.path.exists(fd)]
     sockets = sum(file.startswith("socket:") for file in files)

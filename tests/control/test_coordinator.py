@@ -89,7 +89,7 @@ def test_outages_of_the_store_ban_nobody_and_use_no_restart():
 
 def test_replacement_waits_until_the_lost_nodes_lease_has_surely_ended():
     job = Job("abc", nnodes=2, max_restarts=1)
-    assert job.last(do.Start).heartbeat[1:] == (5, "", (), True)
+    assert job.last(do.Start).heartbeat[1:] == (5, "", (), True, False)
     job.wait(1, alive="abc"), job.wait(5, alive="ac")
     job.report("a", on.Stopped(0)), job.report("ac", on.Ready(1))
     assert job.last(do.Prepare) and not job.members(1)

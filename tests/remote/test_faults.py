@@ -130,7 +130,8 @@ def test_killing_the_driver_and_its_srun_frees_the_allocation(box, run_with_slur
     ranks = box.ready(4)
     unneeded = [front := psutil.Process(job.pid), *front.children(recursive=True)]
     for signum in (signal.SIGSTOP, signal.SIGKILL):
-        for process in unneeded:
+        # Children first: the kernel wakes a stopped process group whose parent has died.
+        for process in reversed(unneeded):
             process.send_signal(signum)
     until(lambda: not any(map(alive, ranks)), "the ranks to be stopped")
     run.cluster.await_empty_queue()

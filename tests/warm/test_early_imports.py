@@ -219,6 +219,6 @@ def test_spare_guesses_the_imports_from_the_source(box, monkeypatch, source, exp
     box.write("site-packages/project.py", "os.environ['Z'] = z; a.b = c")
     monkeypatch.syspath_prepend(box.path / "site-packages")
     plan = RankPlan(0, 0, "", ("python", "-u", box.write("train.py", source)), *[None] * 7)
-    steps = guess_steps(plan)
+    steps = guess_steps(plan, with_compiler=False)
     found = [" ".join([s["module"], *s["variables"].values(), *s["unsure"]]) for s in steps]
     assert found == expected

@@ -232,7 +232,7 @@ def test_oom_killer_takes_the_standby_first_and_no_rank_is_blamed_on_it(memory_l
     box.ready(1)
     until(lambda: not alive(standby))
     box.mark("fail")
-    assert job.wait() == 0 and "no kill for lack of host RAM" in job.report
+    assert job.wait() == 0 and "nor the kernel's OOM killer" in job.report
 
 
 def test_standby_gives_way_to_a_snapshot(box):
