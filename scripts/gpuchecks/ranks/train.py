@@ -96,9 +96,9 @@ def train(args: argparse.Namespace, device: torch.device) -> nn.Module:
         *_, vocabulary, context = SIZES[args.size]
         generator = torch.Generator().manual_seed(step * world + rank)
         text = torch.randint(vocabulary, (4, context + 1), generator=generator).to(device)
+        model.zero_grad()  # After the forward pass, it would miss FSDP's sharded gradients.
         with torch.autocast(device.type, torch.bfloat16, enabled=args.size == "medium"):
             loss = model(text)
-        model.zero_grad()
         loss.backward()
 
     if args.parallel == "fsdp":
