@@ -4,8 +4,10 @@ import dataclasses
 import inspect
 import json
 import operator
+import os
 import shutil
 
+import autosnapshots
 import pytest
 
 import nodelaunch
@@ -140,3 +142,16 @@ def test_snapshot_of_a_state_opens(box, ranks):
     """
     job = box.launch(ranks, script, "--snapshot_dir=d", "--preload=torch,torch._dynamo")
     assert job.wait() == 0 and job.out.count("7 0.25 {'epoch': 3}") == ranks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "script", [autosnapshots.TRAINER, autosnapshots.LIGHTNING], ids=os.path.basename
+)
+def test_snapshot_of_a_trainer_opens(box, script):
+    """Each sample is of a job that was killed in step 6."""
+    need_torch(PEER_TORCH)
+    shutil.copytree(RELEASED / "snapshots-auto-1" / script.stem, box.path / "d")
+    job = autosnapshots.start(box, script, 2, "", "--auto_snapshot", "--snapshot_dir=d")
+    assert job.wait() == 0 and "the snapshot of step 5, from disk" in job.err
+    assert autosnapshots.trained(job) == [6, 7, 8, 9]
