@@ -57,6 +57,7 @@ class ImportLogger:
         self._variables: dict[str, str | None] = {}
         self._unsure: set[str] = set()
         self._seen = set(sys.modules) - {"__main__"}
+        self._asked_for: set[str] = set()
         self._own: set[str] = set()  # the names of the script's modules
         self._lines: dict[str, list[str]] = {}  # by file
         # For each known library: whether it is installed, and not the user's.
@@ -84,10 +85,16 @@ class ImportLogger:
         os.putenv, os.unsetenv = putenv, unsetenv
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        # Libraries ask for a missing module again at each step. If that were noted, the log would
+        # grow for ever, and the agent would never find the rank quiet and start its standby.
+        if name in self._asked_for:
+            return
         if is_known(name):
             caller = sys._getframe(1)
             self._guarded(lambda: self._note_import(name, caller))
-        elif time.monotonic() > self._noted_at + _BUSY_EVERY:
+            return
+        self._asked_for.add(name)
+        if time.monotonic() > self._noted_at + _BUSY_EVERY:
             # Tell the agent that imports go on, as a standby would slow them.
             self._guarded(lambda: self._note(busy=True))
 
@@ -109,6 +116,7 @@ class ImportLogger:
     def _note_import(self, module: str, frame: FrameType) -> None:
         if not any(each.f_code.co_name == "_find_and_load_unlocked" for each in _outward(frame, 3)):
             return  # importlib.util.find_spec only asks whether it is there
+        self._asked_for.add(module)
         if self._is_within_library(frame):
             self._note(part=module, memory=private_memory() - self._memory)
             return

@@ -75,6 +75,22 @@ def test_standby_yields_holds_its_output_and_runs_no_code_of_the_users(box):
     assert events(box, "start")[-1] | {"pid": standby.pid, "warm": True} == events(box, "start")[-1]
 
 
+@pytest.mark.parametrize("missing", ["no_such_module", "torchao.no_such_module"])
+def test_rank_that_keeps_asking_for_a_missing_module_gets_its_standby(box, missing):
+    install(box, peft="")
+    asks = f"""
+import contextlib, threading
+def ask():
+    while True:
+        with contextlib.suppress(ImportError): import {missing}
+        time.sleep(0.01)
+threading.Thread(target=ask, daemon=True).start()
+"""
+    job = box.launch(1, "import peft" + asks + SAYS, *FLAGS)
+    restart(box, job)
+    assert job.out.split() == ["early"]
+
+
 def test_each_restart_promotes_a_standby_and_starts_the_next(box):
     install(box, peft="")
     source = "import peft; print(peft.EARLY); await_mark(f'fail{ATTEMPT}'); sys.exit(ATTEMPT < 2)"
