@@ -9,6 +9,7 @@ from nodelaunch.errors import LaunchError
 from nodelaunch.spec.commandflags import FLAGS
 from nodelaunch.spec.flags import Spec
 from nodelaunch.spec.options import Option, Options
+from nodelaunch.wording import amount
 
 _SCRIPTS = {
     "bash": """\
@@ -54,6 +55,8 @@ def spell(option: Option[Any]) -> str:
 
 def explain(option: Option[Any]) -> str:
     default = option.default
+    if isinstance(default, int) and option.metavar == "SIZE":
+        default = amount(default)
     if default and isinstance(default, str | int | float):
         return f"{option.help} Default: {f'{default:g}' if type(default) is float else default}."
     return option.help

@@ -74,6 +74,8 @@ class JobRecord:
         began = now + work.began
         if (_how_telling(work), -began) > (_how_telling(known), -known.began):
             known = known._replace(basis=work.basis, began=began, first_step=work.first_step)
+            if self._number and self.work.first_step is None and work.first_step is not None:
+                self._progress_due = 0.0  # The recovery is over, and its length is now known.
         if work.step is not None and (known.step is None or work.step > known.step):
             known = known._replace(step=work.step, stepped=now + work.stepped)
         self.work = known._replace(moved=max(known.moved, now + work.moved))

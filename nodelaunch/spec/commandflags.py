@@ -120,9 +120,9 @@ class SubmitSpec(Spec):
     gpus_per_node = _job.value("N", integer(0, MAX_LOCAL_RANKS), None, "Each gets a rank.")
     cpus_per_task = _job.value("N", integer(1, 10**6), None, "For each node.", aliases=["--cpus"])
     mem = _job.value("SIZE", line, None, "For each node.", aliases=["--memory"])
-    time = _job.value("LIMIT", line, None, "As sbatch takes it, like the next eight.")
-    partition = _job.value("NAME", line, None, "The partition.")
-    account = _job.value("NAME", line, None, "The account.")
+    time = _job.value("LIMIT", line, None, "The time limit, such as 4:00:00.")
+    partition = _job.value("NAME", line, None, "The partition, as in sbatch.")
+    account = _job.value("NAME", line, None, "The account to charge.")
     qos = _job.value("NAME", line, None, "The quality of service.")
     gres = _job.value("LIST", line, None, "Resources for each node, such as gpu:h100:8.")
     constraint = _job.value("FEATURES", line, None, "What the nodes must have.")
@@ -144,9 +144,7 @@ class SubmitSpec(Spec):
     python = _job.value("PATH", line, None, "Default: this one, or python3 in a container.")
     job_dir = _job.value("DIR", line, None, "Where its folder is made. Default: nodelaunch-jobs.")
     copy_code = _job.switch("Run from a copy of the git repository as it is now.")
-    copy_code_limit = _job.value(
-        "SIZE", values.size, 200 << 20, "Refuse to copy more bytes than this."
-    )
+    copy_code_limit = _job.value("SIZE", values.size, 200 << 20, "Refuse to copy more than this.")
     only = _job.value("ROLE", line, None, "Of a job file's roles, run this one alone.")
     script_only = _job.switch("Print the sbatch script, and submit nothing.")
     wait = _job.switch("Follow the log, and exit with the job's status.")

@@ -100,6 +100,7 @@ class _Guess:
         self._sources: dict[str, list[str]] = {}
         self._seen: set[str] = set()
         self._is_seeded = False
+        self._may_have_patched = False  # The script has set an attribute, perhaps a library's.
 
     def step(self, module: str, names: Sequence[str] = ()) -> Step:
         return {
@@ -134,6 +135,8 @@ class _Guess:
             raise _Unforeseeable
         folder = next((f for f in (self._home, *sys.path) if _holds(f, top)), None)
         if is_known(module) and folder != self._home:
+            if self._may_have_patched:  # The library might take that up as it is imported.
+                raise _Unforeseeable
             yield self.step(module, names)
         elif folder and (folder == self._home or top not in sys.stdlib_module_names):
             parts = module.split(".")
@@ -189,6 +192,7 @@ class _Guess:
                     self._unsure |= self._set_by.get(_called(node), set())
                     if is_own and _meddles(node):
                         raise _Unforeseeable
+                    self._may_have_patched |= is_own and _sets_attribute(node)
 
 
 def _holds(folder: str, module: str) -> bool:
@@ -202,9 +206,13 @@ def _called(node: ast.AST) -> str:
     return ""
 
 
+def _sets_attribute(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+
+
 def _meddles(node: ast.AST) -> bool:
     match node:
-        case ast.Attribute(ctx=ast.Store()) | ast.Attribute(ast.Name("sys"), "path" | "modules"):
+        case ast.Attribute(ast.Name("sys"), "path" | "modules"):
             return True
         case ast.Subscript(ast.Attribute(attr="environ"), key, ast.Store() | ast.Del()):
             return not isinstance(key, ast.Constant)

@@ -114,9 +114,13 @@ def trial(bed: str, name: str, model: str) -> Row:
 
 def explain(fault: str, since: list[Step]) -> Row:
     """Where nodelaunch's time has gone, by its own report and by torch's clock."""
-    report = subprocess.check_output([PYTHON, "-m", "nodelaunch", "report", "logs", "--json"])
-    phases = json.loads(report)["recoveries"][-1]["seconds"]
-    row = {f"  {fault}: {phase} (s)": seconds or 0 for phase, seconds in phases.items()}
+
+    def phases() -> Row:
+        report = subprocess.check_output([PYTHON, "-m", "nodelaunch", "report", "logs", "--json"])
+        return dict(json.loads(report)["recoveries"][-1]["seconds"])
+
+    until(lambda: phases()["first_step"], interval=1)
+    row = {f"  {fault}: {phase} (s)": seconds for phase, seconds in phases().items()}
     firsts = {step.host: step for step in reversed(since)}
     return row | {f"  {fault}: torch.compile on {h} (s)": s.compiling for h, s in firsts.items()}
 

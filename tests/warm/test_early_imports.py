@@ -222,3 +222,18 @@ def test_spare_guesses_the_imports_from_the_source(box, monkeypatch, source, exp
     steps = guess_steps(plan, with_compiler=False)
     found = [" ".join([s["module"], *s["variables"].values(), *s["unsure"]]) for s in steps]
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("rest", "is_imported"),
+    [
+        ("", True),
+        ("torch.backends.cuda.matmul.allow_tf32 = True", True),
+        ("torch.f = g; import trl", False),
+        ("os.environ.update(x)", False),
+    ],
+)
+def test_spare_imports_the_compiler_if_it_has_followed_the_whole_script(box, rest, is_imported):
+    script = box.write("train.py", f"import torch\n{rest}")
+    steps = guess_steps(RankPlan(0, 0, "", ("python", "-u", script), *[None] * 7), True)
+    assert ("torch._inductor.compile_fx" in [step["module"] for step in steps]) == is_imported
