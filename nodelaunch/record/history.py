@@ -18,7 +18,7 @@ KINDS = {
     "unconfirmed": "work that a later attempt may have done again",
     "redone": "work that a later attempt did again",
     "detecting": "from the last progress until the failure was noticed",
-    "restarting": "from there until the next attempt's first step, or other sign of work",
+    "restarting": "from noticing a failure until the next step, or other sign of work",
     "starting": "until the first step, or other sign of work",
     "stopping": "after the last",
     "queued": "waiting for Slurm",

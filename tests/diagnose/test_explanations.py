@@ -1,5 +1,6 @@
 """The report names the true cause, with evidence and a next step."""
 
+import signal
 import socket
 import uuid
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from nodelaunch.control.lastwords import last_words
+from nodelaunch.diagnose.blame import blame
 from nodelaunch.system.memory import read_memory
+from nodelaunch.system.rank import RankEnd
 
 from harness import need, need_root, need_torch, until, world_info
 from machines import put
@@ -243,3 +246,9 @@ def test_checkpoint_that_fails_during_the_stop_is_reported(box):
     """
     report = failure(box, source, ranks=2).report
     assert "rank 0 exited with code 1 when told to stop (FileNotFoundError" in report
+
+
+@pytest.mark.parametrize(("age", "label"), [(1, ""), (60, "earlier, on stderr:\n")])
+def test_old_warning_of_a_killed_rank_is_not_shown_as_its_reason(age, label):
+    end = RankEnd(0, 0, "a", 9, -signal.SIGKILL, 100, stderr=b"careful\n", stderr_time=100 - age)
+    assert blame([end]).error == f"{label}careful"
