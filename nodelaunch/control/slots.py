@@ -225,8 +225,11 @@ class Slots:
         if commit.origin == known.origin and known.complete.origin == known.origin:
             # A new coordinator may not have heard yet what the last one had decided.
             commit = commit._replace(complete=max(commit.complete, known.complete))
-        # A new coordinator has no pace until it has measured a save.
-        self.commit = commit._replace(pace=commit.pace or known.pace)
+        # A new coordinator has no pace until it has measured a save. The old one holds only until
+        # the ranks start again or load, since a node that comes in then does not know it.
+        if commit.origin == known.origin:
+            commit = commit._replace(pace=commit.pace or known.pace)
+        self.commit = commit
         if commit.complete != known.complete and commit.complete.origin == commit.origin:
             self._release_from_disk(unless=commit.complete)
         if (order := commit.replicate) and self._is_running:

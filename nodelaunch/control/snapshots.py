@@ -138,7 +138,11 @@ class SnapshotTracker:
         origin = max(int(wall_time * 1000), self._history.origin + 1)
         lineage = Lineage(unloaded_since=origin)  # Replaced if the ranks call load().
         self._update(job=self._history.job or origin, origin=origin, lineage=lineage, resume=None)
-        self._disk.state = self._disk.state._replace(tried=NO_COPY)
+        # The last write is no news any more, and a spare would tell of it again.
+        prune = self._disk.state.prune
+        self._disk.state = self._disk.state._replace(
+            tried=NO_COPY, prune=prune and prune._replace(folder="")
+        )
         self._is_running, self._sent = True, self._commit
         return m.Baseline(self._history.job, lineage, self._sent, self._history.rollback.requested)
 

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodelaunch.control.pacing import Pacer
-from nodelaunch.control.snapshotmessages import Cost, Saved
+from nodelaunch.control.slots import Slots
+from nodelaunch.control.snapshotmessages import Baseline, Commit, Cost, Pace, Saved
 
 
 def saves_of(percent, stall, setup, step_time, count):
@@ -59,3 +60,14 @@ def test_one_slow_save_makes_no_long_gap():
     for step, stall in ((1, 0.1), (2, 0.1), (3, 20)):
         pacer.on_complete(step, [Saved(0, cost=Cost(stall, 0, 1))], now=0)
     assert pacer.pace.interval == 5 + 30
+
+
+def test_pace_outlasts_a_takeover_but_not_the_attempt():
+    """A spare knows no pace, so the survivors must forget theirs, or would save other steps."""
+    slots = Slots("a", 1, False, lambda *_: True)
+    slots.begin_attempt(0, 0, 2, Baseline(commit=Commit(1, pace=Pace(9, 5))))
+    slots.on_commit(Commit(1))
+    assert slots.commit.pace == Pace(9, 5)
+    slots.end_attempt()
+    slots.begin_attempt(1, 0, 2, Baseline(commit=Commit(2)))
+    assert slots.commit.pace is None
