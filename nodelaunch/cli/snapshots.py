@@ -107,4 +107,4 @@ def _export(step: Listed, out: str, flags: SnapshotsFlags) -> None:
         return
     print(f"step {step.copy.step} is exported to {out}")
     if own:
-        print(f"different on each rank, and kept under {OWN}.<rank>: {listed(own)}")
+        print(f"what differs by rank is kept under {OWN}.<rank>: {listed(own)}")

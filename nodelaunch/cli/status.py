@@ -146,7 +146,7 @@ def _describe(
     if not found:
         return "you have no submitted, detached or running jobs"
     live = COLUMNS if statuses else ()
-    rows: list[Sequence[object]] = [("id", "name", "state", "status", *live, "detail")]
+    rows: list[Sequence[object]] = [("id", "name", "state", "exit", *live, "detail")]
     causes = []
     for target, job in found.items():
         status = statuses.get(target)

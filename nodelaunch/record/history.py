@@ -20,7 +20,7 @@ KINDS = {
     "detecting": "from the last progress until the failure was noticed",
     "restarting": "from noticing a failure until the next step, or other sign of work",
     "starting": "until the first step, or other sign of work",
-    "stopping": "after the last",
+    "stopping": "from the last attempt's stop until the job's end",
     "queued": "waiting for Slurm",
     "unknown": "of which no record tells",
 }
@@ -347,12 +347,12 @@ def _doubts(history: History, estimated: int, unknown: int) -> Iterable[str]:
             f"is an upper limit; {fix}"
         )
     if estimated:
-        yield f"what {counted(estimated, 'attempt')} lost is estimated, by the mean time of a step"
+        yield f"the time of the steps that {counted(estimated, 'attempt')} lost is an estimate"
     bases = [a.work.basis for a in history.attempts if not a.resumed]
     if by_output := bases.count("output"):
         yield (
-            f"{counted(by_output, 'attempt')} had no steps: work counts from the first output, "
-            "which may be long before the first step"
+            f"{counted(by_output, 'attempt')} reported no steps: work counts from the first "
+            "output, which may be long before the first step"
         )
     if silent := bases.count(""):
         yield f"{counted(silent, 'attempt')} had no recorded progress: work counts from the start"

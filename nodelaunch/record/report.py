@@ -90,9 +90,7 @@ def facts(history: History) -> list[str]:
     lines = [f"{wall} from {clock(history.began)}, in {' and '.join(counts)}"]
     if history.goodput is not None:
         limit = "at most " if history.seconds["unconfirmed"] >= 0.05 else ""
-        lines.append(
-            f"goodput {limit}{history.goodput:.1%}: training, of the time outside the queue"
-        )
+        lines.append(f"goodput {limit}{history.goodput:.1%}: the share of training, queueing aside")
     if history.saves_skipped:
         lines.append(f"{counted(history.saves_skipped, 'save')} did not become a snapshot")
     commits = [
@@ -101,7 +99,7 @@ def facts(history: History) -> list[str]:
         + (" (a copy)" if code["copy"] else "")
         for code in history.code
     ]
-    code = ", then ".join(commits) or "no commit is known"
+    code = ", then ".join(commits) or "no git commit is known"
     return [*lines, "; ".join([code, *history.versions])]
 
 

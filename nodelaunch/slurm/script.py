@@ -126,7 +126,8 @@ step() { # NAME COMMAND...
     nl_steps+=($!)
 }
 running() { jobs -rp | grep -qxF "$(printf '%s\\n' "${nl_steps[@]}")"; }
-trap 'kill -KILL "${nl_steps[@]}"' URG # the job is over, and srun only waits for a lost node
+# The job is over, and srun only waits for a lost node. After disown, bash does not report the kill.
+trap 'disown "${nl_steps[@]}" 2>/dev/null; kill -KILL "${nl_steps[@]}"' URG
 trap 'nl_cancelled=1' TERM # or Slurm is requeueing the job itself
 """
 _END = """\

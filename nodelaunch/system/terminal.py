@@ -11,6 +11,7 @@ import struct
 import termios
 from collections.abc import Iterator, Sequence
 
+from nodelaunch.spec.variables import JOB_LOG
 from nodelaunch.system.outlet import Outlet
 
 BOLD, FAINT, RED, YELLOW, CYAN = 1, 2, 31, 33, 36
@@ -21,6 +22,9 @@ _LONGEST_BAR = 4096
 class Screen:
     def __init__(self, outlet: Outlet, is_terminal: bool = False) -> None:
         self.outlet = outlet
+        # Slurm merges the nodes' output by lines, and cuts a long one anywhere, even within a
+        # character. So in a submitted job's log, each state of a progress bar is a line.
+        self._ends_bars = JOB_LOG in os.environ and not is_terminal
         self.is_terminal = is_terminal
         self._colours = is_terminal and not os.getenv("NO_COLOR") and os.getenv("TERM") != "dumb"
         self._open_by: object = None  # The writer that has left a line unfinished.
@@ -36,6 +40,8 @@ class Screen:
         """Write whole lines, or the start of one. A line that another writer has left open is
         ended first. If it is a progress bar, it is erased, and drawn again below.
         """
+        if self._ends_bars and not (data := _with_bar_ended(data)):
+            return
         owner, bar, bar_prefix = self._open_by, self._bar, self._bar_prefix
         head = b""
         if owner is not writer:
@@ -69,6 +75,14 @@ class Screen:
         if bar:
             return data if _redraws(data) else bar + data
         return data.removeprefix(b"\n")  # The interruption has already ended the line.
+
+
+def _with_bar_ended(data: bytes) -> bytes:
+    lines, end, unfinished = data.rpartition(b"\n")
+    if b"\r" not in unfinished:
+        return data
+    states = [state + b"\n" for state in unfinished.split(b"\r") if state.strip()]
+    return b"".join([lines, end, *states])
 
 
 def _redraws(data: bytes) -> bool:

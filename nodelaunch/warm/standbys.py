@@ -286,7 +286,8 @@ class Standbys(ColdStarts):
         memory = sum(map(_private_memory, standbys))
         pids = [standby.process and standby.process.pid for standby in standbys]
         self._note("standby", pids=pids, memory_bytes=memory)
-        self._runtime.console.info(f"{counted(len(pids), 'standby')} ready, in {amount(memory)}")
+        ready = f"{counted(len(pids), 'standby')} ready, in {amount(memory)}"
+        self._runtime.console.info(f"{ready}, for a quick restart on {self._job.world.host}")
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

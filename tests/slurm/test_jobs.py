@@ -228,6 +228,7 @@ def test_spare_replaces_any_node_and_the_allocation_ends_with_the_job(
     until(
         lambda: not own_cluster.output("login", "squeue", "-ht", "running"), "the allocation's end"
     )
+    assert " Killed " not in log(box)
     await_nothing_left(box)
 
 
@@ -339,6 +340,20 @@ def test_one_node_has_a_spare_and_its_stacks_are_shown_on_the_login_node(box, cl
     assert cli("drain", "1", "node1").status == 0 and box.read("node2")
     until(lambda: re.findall(r"(?m)on (node.)$", log(box))[-1] == "node2")
     assert cli("stop", "1").status == 0 and log(box).count("on node2\n") == 1
+
+
+def test_progress_bars_leave_the_log_in_whole_lines(box, cli):
+    source = """
+        for step in range(40):
+            os.write(2, f"\\r{'█' * 41} {step}".encode())
+            time.sleep(0.01)
+            step % 10 or print("loss")
+    """
+    assert cli("submit", "--nodes=2", "--nproc_per_node=1", box.script(source)).status == 0
+    assert cli("wait", "1").status == 0
+    lines = log(box).splitlines()
+    assert lines.count("loss") == 8
+    assert all(lines.count(f"{'█' * 41} {step}") == 2 for step in range(40))
 
 
 def test_restart_promotes_standbys_in_a_submitted_job(box, cli):
