@@ -19,7 +19,8 @@ SCRIPT = """
     weights and model.load_state_dict(weights)
     if has_snapshots:
         state = snapshot.State(model=model)
-        done = state.restore(newer_than=done) or done
+        # A snapshot may fall on the checkpoint's own step, and is then the one to use.
+        done = state.restore(newer_than=max(done - 1, 0)) or done
     if done:
         print("resumes from", done, "finite" if model.weight.isfinite().all() else "nan")
         dist.barrier(); dist.destroy_process_group(); sys.exit()

@@ -287,7 +287,7 @@ class Standbys(ColdStarts):
         pids = [standby.process and standby.process.pid for standby in standbys]
         self._note("standby", pids=pids, memory_bytes=memory)
         ready = f"{counted(len(pids), 'standby')} ready, in {amount(memory)}"
-        self._runtime.console.info(f"{ready}, for a quick restart on {self._job.world.host}")
+        self._runtime.console.info(f"{ready} on {self._job.world.host}, for a quick recovery")
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

@@ -51,7 +51,7 @@ def test_every_second_has_one_kind():
     )
     expected = {"training": 100, "redone": 40, "detecting": 10, "restarting": 7, "queued": 70}
     assert spent(history) == expected | {"starting": 4, "stopping": 4}
-    assert history.goodput == 100 / 165 and "estimated" in history.notes[0]
+    assert history.goodput == 100 / 165 and "an estimate" in history.notes[0]
     assert [(a.attempt, a.number) for a in history.attempts] == [(0, 0), (1, 1), (2, 0)]
     assert [(title, len(each)) for title, each in history.causes()] == [("E", 2)]
 

@@ -76,7 +76,7 @@ def test_state_fits_another_parallelism(box):
     """
     job = in_a_group(box, 4, source)
     assert len(job.out.split()) == 9
-    assert re.search("given back by its number: .*random.torch", job.err)
+    assert re.search("restored by rank number: .*random.torch", job.err)
 
 
 @pytest.mark.slow
@@ -90,7 +90,7 @@ def test_run_goes_from_two_ranks_to_three_and_back(box):
     calm, legs = train(2, 18, "calm"), [train(2, 5, "d"), train(3, 11, "d"), train(2, 18, "d")]
     assert "of 3 on" in legs[1].out and legs[2].out.count("from step 11") == 2
     assert losses(*legs) == pytest.approx(losses(calm), abs=1e-6) and len(losses(calm)) == 18
-    assert "step 5 was saved by 2 ranks, and is fitted to 3; each rank's own" in legs[1].err
+    assert "step 5 was saved by 2 ranks, and is fitted to 3; different on each" in legs[1].err
     assert re.search("the count of batches that every rank had.*: loader", legs[1].err)
 
 
