@@ -258,6 +258,8 @@ class Driver:
         """Every host says much the same, so one speaks for all."""
         if level == "info":
             is_news = peer is next((peer for peer in self._fleet.peers if not peer.closed), None)
+        elif level == "debug":  # Two hosts may well measure the same, and both lines count.
+            is_news = True
         else:
             is_news = text not in self._said
             self._said.append(text)
