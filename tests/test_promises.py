@@ -38,15 +38,17 @@ def test_flags_remain():
         assert set(flags.split()) <= set({"agent": Spec, **FLAGS}[command].spellings())
 
 
-def test_python_names_arguments_and_fields_remain():
-    for name, released in promised("api"):
-        value = operator.attrgetter(name)(nodelaunch)
-        if dataclasses.is_dataclass(value):
-            assert set(released) <= {field.name for field in dataclasses.fields(value)}
-        else:
-            parameters = inspect.signature(value).parameters.values()
-            named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-            assert named[: len(released)] == released
+@pytest.mark.parametrize(("name", "released"), sorted(promised("api")))
+def test_python_names_arguments_and_fields_remain(name, released):
+    if name.startswith("snapshot.State"):
+        need_torch()
+    value = operator.attrgetter(name)(nodelaunch)
+    if dataclasses.is_dataclass(value):
+        assert set(released) <= {field.name for field in dataclasses.fields(value)}
+    else:
+        parameters = inspect.signature(value).parameters.values()
+        named = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        assert named[: len(released)] == released
 
 
 @pytest.mark.parametrize("name", ["result.json", "events.jsonl"])
