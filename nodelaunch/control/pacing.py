@@ -62,7 +62,8 @@ class Pacer:
         still_owed = max(self._owed - (upcoming - step) * step_time, -step_time)
         # A debt, as for a slow first save, is paid off bit by bit, and not by one long gap.
         usual = sorted(self._stalls)[(len(self._stalls) - 1) // 2] * self._price
-        interval = math.ceil((usual + min(still_owed, max(usual, _INSTALMENT))) / step_time)
+        steps = (usual + min(still_owed, max(usual, _INSTALMENT))) / step_time
+        interval = math.ceil(round(steps, 6))  # An error in the last bit must not add a step.
         self.pace, self._step_time = Pace(upcoming, max(interval, 1)), step_time
         self._expect(upcoming - step, now)
 

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nodelaunch.control.pacing import Pacer
@@ -29,6 +29,7 @@ def saves_of(percent, stall, setup, step_time, count):
     setup=st.floats(0, 10),
     step_time=st.floats(0.001, 0.03),
 )
+@example(percent=0.5, stall=0.7, setup=3.0, step_time=0.001)
 def test_saves_take_their_share_of_the_time_and_leave_no_long_gap(percent, stall, setup, step_time):
     *saves, (end, _) = saves_of(percent, stall, setup * stall, step_time, 60)
     stalled = sum(each for _, each in saves)
