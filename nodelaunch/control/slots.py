@@ -222,13 +222,13 @@ class Slots:
         known = self.commit
         if commit.origin < known.origin:
             return
-        if commit.origin == known.origin and known.complete.origin == known.origin:
-            # A new coordinator may not have heard yet what the last one had decided.
-            commit = commit._replace(complete=max(commit.complete, known.complete))
-        # A new coordinator has no pace until it has measured a save. The old one holds only until
-        # the ranks start again or load, since a node that comes in then does not know it.
         if commit.origin == known.origin:
+            # A new coordinator has no pace until it has measured a save. The old pace is not kept
+            # past a restart or a load, since a node that comes in then does not know it.
             commit = commit._replace(pace=commit.pace or known.pace)
+            if known.complete.origin == known.origin:
+                # A new coordinator may not have heard yet what the last one had decided.
+                commit = commit._replace(complete=max(commit.complete, known.complete))
         self.commit = commit
         if commit.complete != known.complete and commit.complete.origin == commit.origin:
             self._release_from_disk(unless=commit.complete)

@@ -97,11 +97,14 @@ def _error_text(rank: RankEnd) -> str:
     # Python exits with 1 after a traceback. With any other code, it had handled that error.
     if words.is_traceback and (rank.code or 1) <= 1:
         return words.text
-    said, printed = words.text, last_words(rank.stdout).text
+    said = words.text
     # A killed rank gives no reason, and an old warning would be taken for one.
     if said and rank.code == -signal.SIGKILL and rank.time - rank.stderr_time > SLOW_SHUTDOWN:
         said = f"earlier, on stderr:\n{said}"
-    if not printed or (said and rank.stdout_time < rank.stderr_time - _CHATTER):
+    if said and rank.stdout_time < rank.stderr_time - _CHATTER:
+        return said
+    printed = last_words(rank.stdout).text
+    if not printed:
         return said
     return f"{said}\nand on stdout:\n{printed}" if said else f"on stdout:\n{printed}"
 
